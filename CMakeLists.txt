@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_seqops LANGUAGES CXX)
+
+set(JAX_SEQOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (on Linux only)")
+set(JAX_SEQOPS_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING "CUDA targets")
+
+if(NOT JAX_SEQOPS_CUDA OR (JAX_SEQOPS_CUDA STREQUAL AUTO AND NOT LINUX))
+  message(STATUS "Building without CUDA kernels: every op will run as plain JAX")
+  return()
+endif()
+
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+
+# Sets `out` to the first `relative` that exists under an entry of Python's path.
+function(find_on_python_path out relative)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import os, sys; print(next(filter(os.path.exists, (f'{p}/${relative}' for p in sys.path)), ''))"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(NOT found)
+    message(FATAL_ERROR "${relative} is not installed: see build-system.requires in pyproject.toml")
+  endif()
+  set(${out} "${found}" PARENT_SCOPE)
+endfunction()
+
+find_on_python_path(XLA_INCLUDE jaxlib/include)
+if(NOT CMAKE_CUDA_COMPILER)
+  find_on_python_path(CMAKE_CUDA_COMPILER nvidia/cu13/bin/nvcc)
+endif()
+# The wheel keeps its libraries in lib/, where nvcc does not look.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN)
+string(APPEND CMAKE_CUDA_FLAGS " -L${CUDA_BIN}/../lib")
+set(CMAKE_CUDA_ARCHITECTURES ${JAX_SEQOPS_ARCHITECTURES})
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+file(GLOB SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*/*.cc cpp/*/*.cu)
+nanobind_add_module(_kernels STABLE_ABI NOMINSIZE ${SOURCES})
+target_include_directories(_kernels PRIVATE cpp)
+target_include_directories(_kernels SYSTEM PRIVATE
+  "${XLA_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_kernels PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+install(TARGETS _kernels LIBRARY DESTINATION jax_seqops)
