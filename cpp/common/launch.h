@@ -1,0 +1,76 @@
+// Host-side helpers for launchers: number formats, errors, and integer arithmetic.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace seqops {
+
+// An element type together with the way it is multiplied.
+enum class Format { kBfloat16, kFloat16, kTensorFloat32, kFloat32 };
+
+constexpr int element_bytes(Format format) {
+  return format == Format::kBfloat16 || format == Format::kFloat16 ? 2 : 4;
+}
+
+template <class A, class B>
+constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+constexpr A round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+// Launchers throw; the FFI handler turns that into an XLA error.
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(status));
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device), "finding the current device");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "reading a device attribute");
+  return value;
+}
+
+// The size of a one-dimensional grid.
+inline unsigned grid_size(int64_t blocks) {
+  if (blocks > INT32_MAX) throw std::runtime_error("the problem needs more than 2^31 blocks");
+  return unsigned(blocks);
+}
+
+// Lets `kernel` use all the shared memory a block can have. Always asking for the same amount
+// keeps launches from two threads from undoing each other's request.
+inline void allow_all_shared_memory(const void* kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this device");
+  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             bytes - int(attributes.sharedSizeBytes)),
+        "raising a kernel's shared memory");
+}
+
+struct Grid {
+  dim3 blocks, threads;
+  int shared_bytes = 0;
+};
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+            std::type_identity_t<Parameters>... arguments) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  const void* function = reinterpret_cast<const void*>(kernel);
+  if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(function);
+  void* pointers[] = {&arguments...};
+  check(cudaLaunchKernel(function, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream),
+        "launching a kernel");
+}
+
+}  // namespace seqops

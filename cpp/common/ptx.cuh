@@ -1,0 +1,196 @@
+// Named wrappers for the PTX that the kernels use. Shared-memory addresses are 32-bit.
+#pragma once
+
+#include <cstdint>
+
+// Clusters, and barriers that count bytes, came with Hopper. Launchers never take those paths on
+// older cards, where the wrappers compile to nothing.
+#if __CUDA_ARCH__ >= 900
+#define SEQOPS_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define SEQOPS_HOPPER_ASM(...)
+#endif
+
+namespace seqops::ptx {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// Arithmetic
+
+__device__ inline float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline uint32_t round_to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+// What a tensor core drops when it reads `bits` as TF32. Volatile, so that the compiler does not
+// hoist it out of a loop and keep a second copy of every weight.
+__device__ inline uint32_t tf32_remainder(uint32_t bits) {
+  uint32_t rest;
+  asm volatile("{ .reg .b32 kept; and.b32 kept, %1, 0xffffe000; sub.f32 %0, %1, kept; }"
+               : "=r"(rest)
+               : "r"(bits));
+  return rest;
+}
+
+// Tensor cores: sum[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
+
+#define SEQOPS_DEFINE_MMA(name, instruction)                                                  \
+  __device__ inline void name(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {    \
+    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                              \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                          \
+  }
+SEQOPS_DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+SEQOPS_DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+SEQOPS_DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+#undef SEQOPS_DEFINE_MMA
+
+// Shared memory
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 16-byte matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ inline uint4 load_matrices(uint32_t address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(address)
+               : "memory");
+  return m;
+}
+
+__device__ inline uint4 load_matrices_transposed(uint32_t address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(address)
+               : "memory");
+  return m;
+}
+
+// Global memory
+
+// Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
+__device__ inline void copy_async(uint32_t to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillPending>
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+__device__ inline void increment_releasing(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ inline uint32_t load_acquiring(const uint32_t* pointer) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
+  return value;
+}
+
+// Named barriers, for `threads` of a block
+
+__device__ inline void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Clusters
+
+__device__ inline void cluster_sync() {
+  SEQOPS_HOPPER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same shared-memory address in the cluster's block `rank`.
+__device__ inline uint32_t in_block(uint32_t address, int rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+#endif
+  return address;
+}
+
+// A byte barrier's phase ends once its owner has called `expect_bytes` and those bytes have come.
+__device__ inline void init_byte_barrier(uint32_t barrier) {
+  SEQOPS_HOPPER_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void expect_bytes(uint32_t barrier, int bytes) {
+  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                    : "memory");
+}
+
+__device__ inline void await_bytes(uint32_t barrier, int phase) {
+  SEQOPS_HOPPER_ASM(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+      " @!done bra again; }" ::"r"(barrier),
+      "r"(phase)
+      : "memory");
+}
+
+// Stores into another block of the cluster, and counts the bytes on that block's barrier.
+#define SEQOPS_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+__device__ inline void send(uint32_t to, const uint32_t (&w)[1], uint32_t barrier) {
+  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(w[0])
+                    : "memory");
+}
+
+__device__ inline void send(uint32_t to, const uint32_t (&w)[2], uint32_t barrier) {
+  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".v2.b32 [%0], {%2,%3}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]),
+                    "r"(w[1])
+                    : "memory");
+}
+
+__device__ inline void send(uint32_t to, const uint32_t (&w)[4], uint32_t barrier) {
+  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".v4.b32 [%0], {%2,%3,%4,%5}, [%1];" ::"r"(to), "r"(barrier),
+                    "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                    : "memory");
+}
+#undef SEQOPS_SEND
+
+// Moves registers between the warpgroups of a block. All four warps of a group must call it.
+template <int kCount>
+__device__ inline void raise_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+#endif
+}
+
+template <int kCount>
+__device__ inline void lower_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+#endif
+}
+
+}  // namespace seqops::ptx

@@ -1,0 +1,122 @@
+// The weight gradient of a dense or grouped convolution, as an implicit matrix product. A row is a
+// tap and a near channel, a column is a far channel, and the depth runs over examples and far
+// positions. One more row reads ones, and so becomes the bias gradient.
+#include "common/tile_product.cuh"
+#include "conv/problem.h"
+
+namespace seqops::conv {
+namespace {
+
+__device__ const uint4 kOnes[] = {{0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80},
+                                  {0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00},
+                                  {0x3f800000, 0x3f800000, 0x3f800000, 0x3f800000}};
+
+template <class Element>
+__device__ const Element* ones() {
+  const int index = sizeof(Element) == 4 ? 2 : std::is_same_v<Element, __half>;
+  return reinterpret_cast<const Element*>(kOnes + index);
+}
+
+// One side's elements for the far positions of a stage. No stage spans two examples.
+template <class Stage, class Element, bool kNear>
+struct PositionSource {
+  const Problem& p;
+  const Element* channel;  // null for a row or column outside the product
+  bool reads_ones;
+  int offset;  // of the thread's tap
+  int64_t row, last_row;
+  int first, far_length, near_length;
+
+  __device__ void enter() {
+    far_length = row <= last_row ? p.far.length(row) : 0;
+    near_length = row <= last_row ? p.near.length(row) : 0;
+  }
+
+  __device__ const Element* at(int copy) const {
+    const int t = first + Stage::line(copy);
+    if (!channel || t >= far_length) return nullptr;
+    if constexpr (!kNear) return channel + (row * p.far.steps + t) * p.far.channels;
+    if (reads_ones) return channel;
+    const int position = t * p.stride + offset;
+    const int begin = p.starts ? max(p.starts[row * p.far.steps + t], 0) : 0;
+    const bool inside = position >= begin && position < near_length;
+    return inside ? channel + (row * p.near.steps + position) * p.near.channels : nullptr;
+  }
+
+  __device__ void next() {
+    first += Stage::kLines;
+    if (first >= p.far.steps) first = 0, ++row, enter();
+  }
+};
+
+template <class Math, int kColumns>
+using WeightProduct = TileProduct<Math, 128, kColumns, kColumns == 128 ? 2 : 4, kColumns == 128 ? 4 : 1,
+                                  Along::kExtent, Along::kExtent>;
+
+template <class Product>
+__global__ __launch_bounds__(Product::kThreads, 2) void dense_weight_gradient(
+    const __grid_constant__ Problem p, const WeightSums sums) {
+  using Element = typename Product::Element;
+  extern __shared__ __align__(16) char shared[];
+  const int near_channels = p.near.channels / p.bands, columns = p.far.channels / p.bands;
+  const int weight_rows = p.taps * near_channels;
+  uint32_t rest = blockIdx.x;
+  const auto take = [&](uint32_t size) {
+    const uint32_t digit = rest % size;
+    rest /= size;
+    return int(digit);
+  };
+  const int first_column = take(ceil_div(columns, Product::kN)) * Product::kN;
+  const int first_row = take(weight_rows / Product::kM + 1) * Product::kM;
+  const int band = take(p.bands), slice = take(sums.slices), group = rest;
+
+  const int per_example = ceil_div(p.far.steps, Product::kDepth);
+  const int64_t all_stages = int64_t(p.rows) * per_example;
+  const int64_t first_stage = all_stages * slice / sums.slices;
+  const int stages = all_stages * (slice + 1) / sums.slices - first_stage;
+  const int64_t row = int64_t(group) * p.rows + first_stage / per_example;
+  const int64_t last_row = int64_t(group + 1) * p.rows - 1;
+  const int first = first_stage % per_example * Product::kDepth;
+
+  const int m = first_row + Product::A::column(), n = first_column + Product::B::column();
+  const Element* near = static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
+  const Element* far = static_cast<const Element*>(p.far.data) + band * columns + n;
+  PositionSource<typename Product::A, Element, true> a{
+      p, m < weight_rows ? near : m == weight_rows ? ones<Element>() : nullptr, m == weight_rows,
+      m / near_channels * p.dilation - p.padding, row, last_row, first};
+  PositionSource<typename Product::B, Element, false> b{p, n < columns ? far : nullptr, false, 0, row, last_row, first};
+  a.enter(), b.enter();
+  const float* tile = Product::run(shared, stages, a, b, kOnes);
+
+  const int64_t part = int64_t(group) * sums.slices + slice;
+  for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
+    const int line = first_row + i / Product::kN, column = first_column + i % Product::kN;
+    if (line > weight_rows || column >= columns) continue;
+    float* to = line < weight_rows ? sums.weights + (part * weight_rows + line) * p.far.channels
+                                   : sums.bias + part * p.far.channels;
+    WidePack<float>::load(tile + i / Product::kN * Product::kSumStride + i % Product::kN)
+        .store(to + band * columns + column);
+  }
+}
+
+template <class Product>
+void launch_weights(const Problem& p, const WeightSums& sums, cudaStream_t stream) {
+  const int64_t tiles = int64_t(p.taps * (p.near.channels / p.bands) / Product::kM + 1) *
+                        ceil_div(p.far.channels / p.bands, Product::kN);
+  const unsigned blocks = grid_size(tiles * p.bands * sums.slices * p.groups);
+  launch(dense_weight_gradient<Product>, {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
+}
+
+}  // namespace
+
+void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream) {
+  with_math(problem.format, [&]<class Math>(Math) {
+    if (problem.far.channels / problem.bands > 64) {
+      launch_weights<WeightProduct<Math, 128>>(problem, sums, stream);
+    } else {
+      launch_weights<WeightProduct<Math, 64>>(problem, sums, stream);
+    }
+  });
+}
+
+}  // namespace seqops::conv

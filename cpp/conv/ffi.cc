@@ -1,0 +1,54 @@
+// The convolution handlers. jax_seqops/_conv/kernels.py gives their buffers in the same order.
+#include "common/call.h"
+#include "conv/problem.h"
+
+namespace seqops::conv {
+namespace {
+
+// Operands 1 to 3 are always the two sides' lengths and the starts.
+Problem read_problem(const Call& call, const Tensor& near, const Tensor& far) {
+  const auto side = [&](const Tensor& tensor, int lengths) {
+    return Side{tensor.data(), int(tensor.size(1)), int(tensor.size(2)), call.operand(lengths).data<int32_t>()};
+  };
+  return {.format = near.format(call.integer("exact")),
+          .groups = int(near.groups()),
+          .rows = int(near.size(0)),
+          .taps = int(call.integer("taps")),
+          .stride = int(call.integer("stride")),
+          .dilation = int(call.integer("dilation")),
+          .padding = int(call.integer("padding")),
+          .bands = int(call.integer("bands")),
+          .near = side(near, 1),
+          .far = side(far, 2),
+          .starts = call.operand(3).data<int32_t>()};
+}
+
+Activation activation_named(std::string_view name) {
+  if (name == "relu") return Activation::kRelu;
+  if (name == "silu") return Activation::kSilu;
+  return name == "gelu" ? Activation::kGelu : Activation::kNone;
+}
+
+template <void (*kRun)(const Problem&, const Pass&, cudaStream_t)>
+void run_pass(const Call& call) {
+  const Pass pass{.transposed = bool(call.integer("transposed")),
+                  .weights = call.operand(4).data(),
+                  .bias = call.operand(5).data<float>(),
+                  .activation = activation_named(call.text("activation")),
+                  .before_activation = call.result(1).data()};
+  const Tensor read = call.operand(0), written = call.result(0);
+  kRun(pass.transposed ? read_problem(call, written, read) : read_problem(call, read, written), pass, call.stream);
+}
+
+template <void (*kRun)(const Problem&, const WeightSums&, cudaStream_t)>
+void sum_weights(const Call& call) {
+  const Tensor weights = call.result(0);
+  kRun(read_problem(call, call.operand(0), call.operand(4)),
+       {int(weights.size(0)), weights.data<float>(), call.result(1).data<float>()}, call.stream);
+}
+
+}  // namespace
+}  // namespace seqops::conv
+
+SEQOPS_DEFINE_HANDLER(seqops_conv_dense, seqops::conv::run_pass<seqops::conv::run_dense>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::sum_weights<seqops::conv::dense_weight_sums>);

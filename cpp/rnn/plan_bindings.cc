@@ -1,0 +1,49 @@
+// Gives Python the planner: lowering needs the workspace's size, and tests inspect plans.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string_view.h>
+
+#include "rnn/plan.h"
+
+namespace nb = nanobind;
+
+namespace seqops::rnn {
+namespace {
+
+nb::tuple workspace_tuple(int gates, int units, int directions, int element_bytes) {
+  const WorkspaceTerms terms = workspace_terms(gates, units, directions, element_bytes);
+  return nb::make_tuple(terms.per_row, terms.per_capped_row, terms.cap, terms.fixed);
+}
+
+nb::dict describe_plan(std::string_view cell, int format, bool backward, std::array<int, 5> sizes,
+                       int multiprocessors, int shared_bytes,
+                       std::array<int, kMaxCluster + 1> clusters, std::string_view home) {
+  const auto [groups, rows, steps, directions, units] = sizes;
+  const Shape shape{cell_named(cell), Format(format), backward, groups, rows, steps, directions, units};
+  const WorkspaceTerms terms = workspace_terms(shape.gates(), units, directions, element_bytes(shape.format));
+  const int64_t workspace = groups * (terms.fixed + terms.per_row * rows +
+                                      terms.per_capped_row * std::min<int64_t>(rows, terms.cap));
+  Overrides overrides{};
+  overrides.home = home;
+  const Plan plan = choose_plan(shape, {multiprocessors, shared_bytes, clusters}, workspace, overrides);
+  nb::dict described;
+  described["home"] = kHomeNames[int(plan.home)];
+#define SEQOPS_FIELD(name) described[#name] = plan.name;
+  SEQOPS_FIELD(blocks) SEQOPS_FIELD(units) SEQOPS_FIELD(tiles) SEQOPS_FIELD(rows)
+  SEQOPS_FIELD(strand) SEQOPS_FIELD(product_warps) SEQOPS_FIELD(stack) SEQOPS_FIELD(slices)
+  SEQOPS_FIELD(teams_per_layer) SEQOPS_FIELD(teams_at_once) SEQOPS_FIELD(shared_bytes)
+  SEQOPS_FIELD(cycles)
+  return described;
+}
+
+}  // namespace
+
+void bind_planner(nb::module_& module) {
+  module.def("rnn_workspace_terms", workspace_tuple);
+  module.def("rnn_plan", describe_plan, nb::arg("cell"), nb::arg("format"), nb::arg("backward"),
+             nb::arg("sizes"), nb::arg("multiprocessors"), nb::arg("shared_bytes"),
+             nb::arg("clusters"), nb::arg("home") = "",
+             "The plan for sizes (G, B, T, D, H) on a device with these limits.");
+}
+
+}  // namespace seqops::rnn

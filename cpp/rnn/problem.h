@@ -1,0 +1,67 @@
+// The arguments of the recurrence, shared by all its kernels.
+//
+// G groups, B rows, T steps, D directions, H units (a multiple of 8), n gates. Each pair of a
+// group and a direction has its own weights, and is called a layer here. Pointers without a type
+// hold elements of `format`.
+#pragma once
+
+#include <string_view>
+
+#include "common/launch.h"
+
+namespace seqops::rnn {
+
+enum class CellKind { kLstm, kGru, kPlain };
+
+constexpr int gate_count(CellKind cell) {
+  return cell == CellKind::kLstm ? 4 : cell == CellKind::kGru ? 3 : 1;
+}
+
+inline CellKind cell_named(std::string_view name) {
+  return name == "lstm" ? CellKind::kLstm : name == "gru" ? CellKind::kGru : CellKind::kPlain;
+}
+
+struct CellOptions {
+  bool relu;
+  float clip;  // infinite for none
+};
+
+struct Shape {
+  CellKind cell;
+  Format format;
+  bool backward;  // the gradient pass
+  int groups, rows, steps, directions, units;
+
+  constexpr int gates() const { return gate_count(cell); }
+  constexpr int layers() const { return groups * directions; }
+};
+
+struct Problem : Shape {
+  CellOptions options;
+  bool reverse;  // the first direction runs backwards in time, as the second always does
+
+  const void* weights;     // [G, D, H, n*H]
+  const float* bias;       // [G, D, biases*H], or null
+  const int32_t* lengths;  // [G, B], or null
+  const uint8_t* resets;   // [G, B, T], or null
+
+  // Forward reads the input side of the gates, and may write saved gates over it. Backward reads
+  // saved gates, and may write their gradients over them.
+  const void* gates_in;  // [G, B, T, D, n*H]
+  void* gates_out;       // null in inference
+  const void* extra_in;  // [G, B, T, D, H], where the cell has one
+  void* extra_out;
+  void* seen;  // [G, B, T, D, H]: the h that each step read. Forward writes it, backward reads it.
+  void* y;     // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
+
+  // [G, B, D, H]. Forward goes from the initial state (null for zeros) to the final one, and
+  // backward from the final state's gradient to the initial one's.
+  const float *h_in, *c_in;
+  float *h_out, *c_out;
+  float* bias_gradient;  // [G, B, D, biases*H]
+
+  char* workspace;
+  int64_t workspace_bytes;
+};
+
+}  // namespace seqops::rnn
