@@ -1,0 +1,63 @@
+"""Convolution, transposed or not, as an op."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_seqops._conv import reference
+from jax_seqops._conv.kernels import Kernels
+from jax_seqops._conv.reference import ACTIVATIONS, Config
+from jax_seqops._core import numerics
+from jax_seqops._core.ffi import Launcher
+from jax_seqops._core.layout import Arrays, Result
+from jax_seqops._core.op import Op
+from jax_seqops._core.primitive import Results, Shapes
+
+
+def _results(config: Config, shapes: Shapes) -> Results:
+    _, near, far = shapes["kernel"].shape
+    channels = near * config.groups if config.transposed else far
+    return {"y": Result((config.steps, channels), shapes["x"].dtype)}
+
+
+def _saved(config: Config, shapes: Shapes) -> Results:
+    return {"before_activation": _results(config, shapes)["y"]} if config.activation else {}
+
+
+def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
+    y, *before = Kernels(config, launch, operands).cross(
+        operands["x"],
+        config.steps,
+        transposed=config.transposed,
+        bias=operands.get("bias"),
+        activation=config.activation,
+        save=save and config.activation is not None,
+    )
+    return {"y": y}, {"before_activation": before[0]} if before else {}
+
+
+def _backward(
+    config: Config, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays
+) -> Arrays:
+    kernels, x, dy = Kernels(config, launch, operands), operands["x"], gradients["y"]
+    if config.activation:
+        before = saved["before_activation"].astype(jnp.float32)
+        (wide,) = jax.vjp(ACTIVATIONS[config.activation], before)[1](dy.astype(jnp.float32))
+        dy = wide.astype(dy.dtype)
+    (dx,) = kernels.cross(dy, x.shape[1], transposed=not config.transposed)
+    if config.transposed:
+        d_kernel, _ = kernels.weight_gradients(dy, x)
+        d_bias = numerics.zero_padding(dy, operands.get("out_lengths")).sum((0, 1), dtype=jnp.float32)
+    else:
+        d_kernel, d_bias = kernels.weight_gradients(x, dy)
+    return {"x": dx, "kernel": d_kernel, "bias": d_bias}
+
+
+convolution_op = Op(
+    "conv1d",
+    shared=("kernel", "bias"),
+    results=_results,
+    reference=reference.convolution,
+    forward=_forward,
+    backward=_backward,
+    saved=_saved,
+)

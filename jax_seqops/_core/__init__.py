@@ -1,0 +1,1 @@
+"""What every op shares: the extension, primitives and their rules, argument checks."""

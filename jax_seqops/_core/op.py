@@ -1,0 +1,200 @@
+"""Joins primitives into a differentiable op.
+
+An op is three primitives. The outer one is what a user's trace sees, and alone it is inference.
+Its derivative is a `custom_vjp` over the forward primitive, which also saves activations, and the
+backward primitive. With the `custom_vjp` inside, `grad(vmap(f))` folds the batch before it is
+differentiated, and so builds one weight gradient rather than one per example.
+
+Saved activations are a cache that only the kernels read. The backward primitive also receives
+the op's operands, and its reference works from those alone. Higher derivatives go through the
+references, so they cannot depend on how a kernel lays out what it saves.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jax_seqops._core import checks, layout, overrides
+from jax_seqops._core.ffi import Launcher
+from jax_seqops._core.layout import Arrays, Result
+from jax_seqops._core.primitive import Call, Primitive, Results, Shapes
+
+_SAVED, _GRADIENT = "saved:", "gradient:"
+
+
+class Forward(Protocol):
+    def __call__(
+        self, config: Any, launch: Launcher, operands: Arrays, save: bool, /
+    ) -> tuple[Arrays, Arrays]:
+        """Returns the results, and the activations if `save` is set."""
+
+
+class Backward(Protocol):
+    def __call__(
+        self, config: Any, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays, /
+    ) -> Arrays:
+        """Returns the operands' gradients, in any float dtype. XLA drops the unused ones."""
+
+
+def _tag(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: value for name, value in named.items()}
+
+
+def _untag(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
+
+
+def _untagged(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in named.items() if not name.startswith((_SAVED, _GRADIENT))}
+
+
+class Op:
+    """An op with a plain-JAX reference and a CUDA path. Its functions all see a single group.
+
+    Args:
+      name: shown in jaxprs and profiles.
+      shared: the names of the operands that have no batch axis.
+      results: `(config, shapes)` to the results, which all have a batch axis.
+      reference: `(config, **operands)` to the results, in differentiable plain JAX.
+      forward: the CUDA path.
+      backward: its gradient. Without one the op has a zero derivative, unless `self_adjoint`.
+      saved: `(config, shapes)` to the activations that `forward` saves for `backward`.
+      self_adjoint: the name of an operand that the op maps linearly and symmetrically to its
+        single result. The gradient is then the op itself, and that operand is not kept.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        shared: Collection[str],
+        results: Callable[[Any, Shapes], Results],
+        reference: Callable[..., Arrays],
+        forward: Forward,
+        backward: Backward | None = None,
+        saved: Callable[[Any, Shapes], Results] = lambda config, shapes: {},
+        self_adjoint: str | None = None,
+    ) -> None:
+        self._name, self._shared, self._reference = name, shared, reference
+        self._forward, self._saved, self._self_adjoint = forward, saved, self_adjoint
+        self._outer = Primitive(
+            name,
+            shared,
+            lambda call, shapes: results(call.config, shapes),
+            lambda call, arrays: reference(call.config, **arrays),
+            lambda call, launch, arrays: forward(call.config, launch, arrays, False)[0],
+        )
+        if backward is not None:
+            self._backward = backward
+            self._forward_p = Primitive(
+                f"{name}_forward",
+                shared,
+                lambda call, s: results(call.config, s) | _tag(_SAVED, saved(call.config, s)),
+                self._forward_reference,
+                self._forward_cuda,
+            )
+            self._backward_p = Primitive(
+                f"{name}_backward",
+                shared,
+                self._backward_results,
+                self._backward_reference,
+                self._backward_cuda,
+            )
+            self._forward_p.differentiate_as(
+                lambda call, varied, fixed: self._outer.reference(call, varied | fixed)
+            )
+            self._backward_p.differentiate_as(
+                lambda call, varied, fixed: self._backward_p.reference(call, varied | fixed)
+            )
+        elif self_adjoint is None:
+            self._outer.differentiate_as(lambda call, varied, fixed: {})
+            return
+        with_vjp = jax.custom_vjp(
+            lambda call, varied, fixed: self._outer(call, varied | fixed), nondiff_argnums=(0,)
+        )
+        with_vjp.defvjp(self._vjp_forward, self._vjp_backward)
+        self._outer.differentiate_as(
+            lambda call, varied, fixed: with_vjp(
+                dataclasses.replace(call, wrt=tuple(varied)), varied, fixed
+            )
+        )
+
+    def __call__(
+        self,
+        config: Any,
+        implementation: checks.Implementation,
+        *,
+        no_kernel_for: str | None = None,
+        **operands: jax.Array | None,
+    ) -> Arrays:
+        """Runs the op on `operands`, without a group axis. `None` leaves an operand out.
+
+        `no_kernel_for` names a feature of this call that only the reference has.
+        """
+        checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+        arrays = {name: x[None] for name, x in operands.items() if x is not None}
+        if arrays["x"].dtype == jnp.float64:
+            no_kernel_for = "float64"
+        if no_kernel_for and implementation == "cuda":
+            raise ValueError(
+                f'implementation="cuda" has no kernel for {no_kernel_for}; expected None or "xla"'
+            )
+        call = Call(config, implementation == "cuda", overrides.current())
+        plain = implementation == "xla" or no_kernel_for or arrays["x"].size == 0
+        with jax.named_scope(self._name):
+            outputs = (self._outer.reference if plain else self._outer)(call, arrays)
+        return {name: jnp.squeeze(y, 0) for name, y in outputs.items()}
+
+    def _vjp_forward(self, call: Call, varied: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
+        operands = varied | fixed
+        if self._self_adjoint:
+            return self._outer(call, operands), fixed
+        outputs = self._forward_p(call, operands)
+        return _untagged(outputs), operands | _tag(_SAVED, _untag(_SAVED, outputs))
+
+    def _vjp_backward(self, call: Call, kept: Arrays, gradients: Arrays) -> tuple[Arrays, None]:
+        if self._self_adjoint:
+            (gradient,) = gradients.values()
+            (output,) = self._outer(call, kept | {self._self_adjoint: gradient}).values()
+            return {self._self_adjoint: output}, None
+        return self._backward_p(call, kept | _tag(_GRADIENT, gradients)), None
+
+    def _forward_reference(self, call: Call, arrays: Arrays) -> Arrays:
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
+        # Nothing reads these. NaN makes it loud if a kernel on another device ever does.
+        unread = {
+            name: jnp.full((arrays["x"].shape[0], *result.shape), jnp.nan, result.dtype)
+            for name, result in self._saved(call.config, shapes).items()
+        }
+        return self._reference(call.config, **arrays) | _tag(_SAVED, unread)
+
+    def _forward_cuda(self, call: Call, launch: Launcher, arrays: Arrays) -> Arrays:
+        outputs, saved = self._forward(call.config, launch, arrays, True)
+        return outputs | _tag(_SAVED, saved)
+
+    def _backward_results(self, call: Call, shapes: Shapes) -> Results:
+        def like(name: str) -> Result:
+            shared = name in self._shared
+            return Result(shapes[name].shape[0 if shared else 1 :], shapes[name].dtype, shared)
+
+        return {name: like(name) for name in call.wrt}
+
+    def _backward_reference(self, call: Call, arrays: Arrays) -> Arrays:
+        operands = _untagged(arrays)
+        reference = functools.partial(self._reference, call.config)
+
+        def function(varied: Arrays) -> Arrays:
+            outputs = reference(**operands | varied)
+            return {name: layout.vary_like(y, arrays["x"]) for name, y in outputs.items()}
+
+        _, pull_back = jax.vjp(function, {name: operands[name] for name in call.wrt})
+        return pull_back(_untag(_GRADIENT, arrays))[0]
+
+    def _backward_cuda(self, call: Call, launch: Launcher, arrays: Arrays) -> Arrays:
+        saved, gradients = _untag(_SAVED, arrays), _untag(_GRADIENT, arrays)
+        found = self._backward(call.config, launch, _untagged(arrays), saved, gradients)
+        return {name: found[name].astype(arrays[name].dtype) for name in call.wrt}
