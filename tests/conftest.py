@@ -1,0 +1,55 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tuning XLA's own products would take most of the suite's time on a GPU.
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+from jax_seqops._core import overrides  # noqa: E402
+
+
+def has_gpu():
+    return jax.default_backend() == "gpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs the CUDA kernels")
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        # Off a GPU, None takes the kernels' route through the primitives, with references inside.
+        others = ["xla"] if has_gpu() else ["xla", None]
+        metafunc.parametrize("implementation", [*others, pytest.param("cuda", marks=pytest.mark.gpu)])
+    if "primitives" in metafunc.fixturenames:
+        metafunc.parametrize("primitives", [None, pytest.param("cuda", marks=pytest.mark.gpu)][has_gpu() :])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu, but JAX sees no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_results():
+    """Results and workspaces start as NaN, so that an unwritten element fails its test."""
+    with overrides.override(poison=True):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def bounded_caches():
+    yield
+    jax.clear_caches()

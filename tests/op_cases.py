@@ -1,0 +1,70 @@
+"""One small call of every op, for the tests that all ops must pass."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from rnn_cases import weights
+from support import normal
+
+import jax_seqops as so
+
+BATCH = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`call(weights, x, rows, implementation)` gives `[B, ...]`. `rows` holds integers per row."""
+
+    call: Callable
+    make_weights: Callable
+    handlers: tuple[str, ...]
+    """Of a training step."""
+
+    def arguments(self, seed=0, batch=BATCH):
+        lengths = np.random.default_rng(seed).integers(3, 7, batch).astype(np.int32)
+        return self.make_weights(seed), normal(seed + 1, batch, 6, 8), lengths
+
+    def bound(self, implementation):
+        return lambda weights, x, rows: self.call(weights, x, rows, implementation)
+
+    def loss(self, implementation):
+        return lambda *args: jax.numpy.sin(self.call(*args, implementation)).sum()
+
+
+def _recurrent(params, x, lengths, implementation):
+    function = getattr(so, params[0].cell)
+    y, state = function(params, x, lengths=lengths, precision="highest", implementation=implementation)
+    return y + jax.tree.leaves(state)[-1][0][..., None, :1]
+
+
+def _convolution(groups):
+    def call(weights, x, lengths, implementation):
+        options = {"padding": 1, "groups": groups, "activation": "silu", "precision": "highest"}
+        return so.conv1d(x, *weights, lengths=lengths, implementation=implementation, **options)
+
+    return call, lambda seed: (normal(seed, 3, 8 // groups, 8, scale=0.3), normal(seed + 9, 8))
+
+
+def _ctc(scale, x, lengths, implementation):
+    labels = jax.numpy.stack([lengths, lengths - 1], axis=-1)
+    return so.ctc_loss(x * scale, labels, lengths, implementation=implementation)
+
+
+def _dropout(scale, x, lengths, implementation):
+    return so.dropout(x * scale, 0.4, jax.random.key(0), implementation=implementation)
+
+
+def _scale(seed):
+    return np.float32(1 + seed / 10)
+
+
+_RNN = ("rnn_backward", "rnn_forward")
+CASES = {
+    "lstm": Case(_recurrent, lambda seed: weights("lstm", 8, 5, seed, bidirectional=True), _RNN),
+    "gru": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed), _RNN),
+    "conv": Case(*_convolution(1), ("conv_dense", "conv_dense", "conv_dense_weights")),
+    "ctc": Case(_ctc, _scale, ("ctc_backward", "ctc_forward")),
+    "dropout": Case(_dropout, _scale, ("dropout", "dropout")),
+}

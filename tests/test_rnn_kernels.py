@@ -1,0 +1,105 @@
+"""Each recurrent kernel and each of its variants, forced; and the planner, which needs no GPU."""
+
+import itertools
+
+import jax
+import pytest
+from rnn_cases import CELLS, check_layer, weights
+from support import FORMATS, assert_close, normal, random_cotangents, with_gradients
+
+import jax_seqops as so
+from jax_seqops._core import extension
+from jax_seqops._core.overrides import override
+
+HOPPER = {
+    "multiprocessors": 132,
+    "shared_bytes": 232_448,
+    "clusters": [0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
+}
+AMPERE = {"multiprocessors": 108, "shared_bytes": 166_912, "clusters": [0] * 17}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("home", ["block", "cluster", "grid", "streamed"])
+def test_every_home(home, cell, format):
+    with override(rnn_home=home):
+        outputs, infer = check_layer("cuda", format, cell, 11, 9, 72, bidirectional=True)
+        assert_close(infer(), outputs, FORMATS[format][2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["highest", "bfloat16"])
+@pytest.mark.parametrize("home", ["block", "cluster", "grid"])
+@pytest.mark.parametrize("stack, slices, strand, tiles, rows", [(1, 1, 2, 1, 3), (2, 2, 4, 2, 5), (4, 1, 4, 1, 8)])
+def test_resident_variants(home, format, stack, slices, strand, tiles, rows):
+    forced = {"stack": stack, "slices": slices, "strand": strand, "tiles": tiles, "rows": rows}
+    with override(rnn_home=home, **{f"rnn_{name}": value for name, value in forced.items()}):
+        check_layer("cuda", format, "lstm", 23, 7, 48)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "format, cell, batch, hidden",
+    [
+        ("bfloat16", "lstm", 32, 512),
+        ("bfloat16", "lstm", 130, 384),
+        ("float16", "gru", 50, 650),
+        ("bfloat16", "lstm", 16, 768),
+        ("bfloat16", "lstm", 40, 1024),
+        ("float16", "rnn", 3, 2100),
+        ("bfloat16", "gru", 140, 2048),
+        ("float32", "lstm", 32, 256),
+        ("float32", "lstm", 9, 520),
+        ("highest", "gru", 17, 1000),
+        ("highest", "lstm", 70, 1500),
+    ],
+)
+def test_large_layers(format, cell, batch, hidden):
+    check_layer("cuda", format, cell, batch, 5, hidden)
+
+
+@pytest.mark.gpu
+def test_the_path_of_a_card_without_clusters():
+    with override(rnn_no_clusters=True):
+        check_layer("cuda", "bfloat16", "lstm", 150, 6, 256, bidirectional=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("home", ["block", "cluster", "grid", "streamed"])
+def test_groups_of_weights(home):
+    params = jax.tree.map(lambda *w: jax.numpy.stack(w), *(weights("gru", 4, 32, seed) for seed in range(3)))
+    args = params, normal(1, 3, 5, 6, 4)
+
+    def layer(implementation):
+        return jax.vmap(lambda p, x: so.gru(p, x, precision="highest", implementation=implementation))
+
+    cotangents = random_cotangents(layer("xla"), args)
+    with override(rnn_home=home):
+        assert_close(*(with_gradients(layer(i), args, cotangents) for i in ("cuda", "xla")), 3e-5)
+
+
+def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0):
+    return extension.kernels().rnn_plan(cell, format, backward, (1, batch, 500, 1, hidden), **device)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_each_size_finds_its_home(backward):
+    homes = [plan(HOPPER, hidden, backward=backward)["home"] for hidden in (32, 384, 1024, 4096)]
+    assert homes == ["block", "cluster", "grid", "streamed"]
+    assert plan(AMPERE, 384, backward=backward)["home"] == "grid"
+
+
+@pytest.mark.parametrize("device", [HOPPER, AMPERE])
+def test_plans_cover_the_problem_within_the_device(device):
+    sizes = itertools.product(range(8, 1100, 56), (1, 9, 300), (False, True), ("gru", "rnn"), (0, 2))
+    for hidden, batch, *rest in sizes:
+        found = plan(device, hidden, batch, *rest)
+        if found["home"] != "streamed":
+            assert (found["blocks"] - 1) * found["units"] < hidden <= found["blocks"] * found["units"]
+            assert found["teams_per_layer"] * found["tiles"] * found["rows"] >= batch
+            assert found["shared_bytes"] <= device["shared_bytes"]
+            assert found["blocks"] * found["teams_at_once"] <= device["multiprocessors"]
+        else:
+            assert hidden > 512
