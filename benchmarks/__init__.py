@@ -1,0 +1,1 @@
+"""Times jax_seqops against its peers. `python -m benchmarks --help` lists the options."""

@@ -1,0 +1,104 @@
+"""Times jax_seqops against its peers on a GPU, and writes the results as JSON and as tables."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import pathlib
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+# PyTorch needs its share of the card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from benchmarks import convolution, ctc, recurrent, tables
+from benchmarks.contenders import DTYPES, OURS
+from benchmarks.measure import Trial
+
+SUITES: dict[str, Sequence[Any]] = {
+    "rnn": recurrent.MAIN,
+    "rnn-options": recurrent.OPTIONS,
+    "rnn-sizes": recurrent.SIZES,
+    "ctc": ctc.CASES,
+    "conv": convolution.CASES,
+}
+PEERS = ("cudnn", "torch", "scan", "xla", "optax", "flax")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--ops", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--cases", nargs="+", help="names, as in the tables (default: all)")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--modes", nargs="+", choices=("forward", "train"), default=("forward", "train"))
+    parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("build/results.json"))
+    parser.add_argument("--resume", action="store_true", help="keep the cases that --output holds")
+    parser.add_argument("--no-check", action="store_true", help="do not compare with the reference")
+    parser.add_argument("--kernels", action="store_true", help="record the time of our kernels")
+    parser.add_argument("--commit", help="the commit to record (default: git's HEAD)")
+    return parser.parse_args()
+
+
+def environment(commit: str | None) -> dict[str, Any]:
+    found = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    names = [n for n in found if n in ("jax", "torch", "optax", "flax") or n.startswith("nvidia-cudnn-cu")]
+    if commit is None:
+        git = subprocess.run("git rev-parse --short HEAD", shell=True, capture_output=True, text=True)
+        commit = git.stdout.strip()
+    versions = {name: found[name] for name in sorted(names)}
+    return {"card": jax.devices()[0].device_kind, "versions": versions, "commit": commit}
+
+
+def select(arguments: argparse.Namespace, done: dict[str, Any]) -> list[Trial]:
+    known = {case.name for suite in arguments.ops for case in SUITES[suite]}
+    if unknown := set(arguments.cases or ()) - known:
+        raise SystemExit(f"unknown cases {sorted(unknown)}; expected some of {sorted(known)}")
+    trials = []
+    for suite in arguments.ops:
+        for case in SUITES[suite]:
+            contenders = [
+                contender
+                for dtype in arguments.dtypes
+                for mode in arguments.modes
+                for contender in case.contenders(dtype, mode)
+                if contender.label.library in (OURS, *arguments.peers)
+            ]
+            wanted = case.name in (arguments.cases or known) and f"{suite}/{case.name}" not in done
+            if wanted and contenders:
+                trials.append(Trial(suite, case, contenders, not arguments.no_check))
+    return trials
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if jax.default_backend() != "gpu":
+        raise SystemExit("the benchmarks need a CUDA GPU, and JAX sees none")
+    output = arguments.output
+    results = json.loads(output.read_text()) if arguments.resume and output.exists() else {}
+    trials, measured_on = select(arguments, results), environment(arguments.commit)
+
+    # Compiling takes most of the time, and must be over before anything is timed.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(Trial.load, trials))
+        jobs = [pool.submit(c.compile, trial.data) for trial in trials for c in trial.to_compile()]
+        for job in jobs:
+            job.result()
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    while trials:
+        trial = trials.pop(0)
+        name = f"{trial.suite}/{trial.case.name}"
+        results[name] = measured_on | {"rows": trial.run(arguments.kernels)}
+        output.write_text(json.dumps(results, indent=1))
+    print(tables.overview(results))
+    if any(r["library"] == OURS and "failure" in r for c in results.values() for r in c["rows"]):
+        raise SystemExit("some of our results failed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""A contender is one way to run a case: a library, a variant of it, a dtype and a mode."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+OURS = "ours"
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    library: str
+    variant: str
+    dtype: str
+    mode: str
+    """`"forward"`, or `"train"` for the output and all gradients."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """A case's float32 inputs, and the cotangent of its output."""
+
+    x: jax.Array
+    weights: Any
+    cotangent: jax.Array
+
+
+@dataclasses.dataclass
+class Ready:
+    """A contender with its inputs on the device."""
+
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any]
+    results: Callable[[], list[Any]]
+    """The output, then in training the gradients of x and any weights, in our layout."""
+    peak_bytes: int | None
+    """Of results and scratch space, without the inputs."""
+    compile_seconds: float | None = None
+
+
+class Contender(Protocol):
+    label: Label
+
+    def compile(self, data: Data) -> None:
+        """Runs beside other compilations, before anything is timed."""
+
+    def ready(self, data: Data) -> Ready: ...
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def data(self) -> Data: ...
+
+    def reference(self) -> Callable[[jax.Array, Any], jax.Array] | None:
+        """The true-float32 function of `(x, weights)`. `None` if results are random."""
+
+    def contenders(self, dtype: str, mode: str) -> Iterator[Contender]: ...
+
+
+def normal(seed: int, shape: Sequence[int], scale: float = 1.0) -> jax.Array:
+    return jax.jit(lambda key: scale * jax.random.normal(key, shape))(jax.random.key(seed))
+
+
+def _swap(x: jax.Array, axes: tuple[int, int] | None) -> jax.Array:
+    return x if axes is None else x.swapaxes(*axes)
+
+
+@dataclasses.dataclass
+class Jitted:
+    """`function(x, weights)` under `jit`. It takes and gives data with the axes `swap` swapped."""
+
+    label: Label
+    function: Callable[[jax.Array, Any], jax.Array]
+    swap: tuple[int, int] | None = None
+
+    def _arguments(self, data: Data) -> tuple[Any, ...]:
+        arrays = _swap(data.x, self.swap), data.weights, _swap(data.cotangent, self.swap)
+        return jax.tree.map(lambda array: array.astype(self.label.dtype), arrays)
+
+    def _step(self, x: jax.Array, weights: Any, cotangent: jax.Array) -> list[jax.Array]:
+        if self.label.mode == "forward":
+            return [self.function(x, weights)]
+        y, pull_back = jax.vjp(self.function, x, weights)
+        return jax.tree.leaves((y, pull_back(cotangent.astype(y.dtype))))
+
+    def compile(self, data: Data) -> None:
+        shapes = jax.eval_shape(lambda: self._arguments(data))
+        start = time.perf_counter()
+        self._compiled = jax.jit(lambda *args: self._step(*args)).lower(*shapes).compile()
+        self._seconds = time.perf_counter() - start
+
+    def ready(self, data: Data) -> Ready:
+        call = functools.partial(self._compiled, *self._arguments(data))
+
+        def results() -> list[jax.Array]:
+            found = call()
+            return [_swap(array, self.swap) for array in found[:2]] + found[2:]
+
+        memory: Any = self._compiled.memory_analysis()
+        peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        return Ready(call, jax.block_until_ready, results, peak, self._seconds)
+
+
+@functools.cache
+def torch() -> Any:
+    """PyTorch with its fastest settings, imported only if it is among the peers."""
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    return torch
+
+
+def to_torch(array: jax.Array, dtype: str) -> Any:
+    return torch().from_dlpack(array).to(getattr(torch(), dtype), copy=True)
+
+
+@dataclasses.dataclass
+class Torch:
+    """`build(weights)` gives a PyTorch function of x, and the tensors that it trains."""
+
+    label: Label
+    build: Callable[[Any], tuple[Callable[[Any], Any], list[Any]]]
+    swap: tuple[int, int] | None = None
+    graph: bool = False
+    contiguous: bool = True
+    """False keeps our order in memory under the swapped axes."""
+
+    def compile(self, data: Data) -> None:
+        torch()
+
+    def ready(self, data: Data) -> Ready:
+        t, train = torch(), self.label.mode == "train"
+
+        def swap(tensor: Any) -> Any:
+            return tensor.transpose(*self.swap) if self.swap and tensor.ndim > 1 else tensor
+
+        x, cotangent = (swap(to_torch(a, self.label.dtype)) for a in (data.x, data.cotangent))
+        if self.contiguous:
+            x, cotangent = x.contiguous(), cotangent.contiguous()
+        function, weights = self.build(data.weights)
+        trained = [tensor.requires_grad_(train) for tensor in (x, *weights)]
+
+        def step() -> list[Any]:
+            with t.set_grad_enabled(train):
+                y = function(x)
+            return [y, *t.autograd.grad(y, trained, cotangent.to(y.dtype))] if train else [y]
+
+        stream = t.cuda.Stream()
+        t.cuda.synchronize()
+        with t.cuda.stream(stream if self.graph else None):
+            step()
+            t.cuda.reset_peak_memory_stats()
+            before = t.cuda.memory_allocated()
+            step()
+        t.cuda.synchronize()
+        peak, call = t.cuda.max_memory_allocated() - before, step
+        if self.graph:
+            graph = t.cuda.CUDAGraph()
+            with t.cuda.stream(stream):
+                graph.capture_begin()
+                try:
+                    captured = step()
+                finally:
+                    graph.capture_end()
+
+            def call(inputs: Any = step) -> list[Any]:  # `step` keeps the graph's inputs alive
+                graph.replay()
+                return captured
+
+        def results() -> list[jax.Array]:
+            tensors = [swap(tensor.detach()).contiguous() for tensor in call()[:2]]
+            t.cuda.synchronize()
+            return [jnp.from_dlpack(tensor) for tensor in tensors]
+
+        return Ready(call, lambda _: t.cuda.synchronize(), results, peak)

@@ -1,0 +1,61 @@
+"""Turns results into ratios and Markdown tables."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.contenders import OURS
+
+type Row = dict[str, Any]
+
+
+def milliseconds(row: Row) -> float:
+    """The time that is compared: the GPU's where it was profiled, else the wall's."""
+    return row.get("gpu_ms", row["wall_ms"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """One of our rows, and the peers that it is compared with."""
+
+    ours: Row
+    peers: list[Row]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], ours: Row) -> "Match":
+        """A 16-bit row meets peers of any dtype, and a float32 row those in float32."""
+        peers = [
+            row
+            for row in rows
+            if row["library"] != OURS and "failure" not in row and row["mode"] == ours["mode"]
+            if ours["dtype"] != "float32" or row["dtype"] == "float32"
+        ]
+        return cls(ours, sorted(peers, key=milliseconds))
+
+    @property
+    def ratio(self) -> float:
+        return milliseconds(self.peers[0]) / milliseconds(self.ours)
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+
+
+def time_cell(row: Row) -> str:
+    wall = f"{row['wall_ms']:.3g}"
+    return f"{row['gpu_ms']:.3g} ({wall})" if "gpu_ms" in row else wall
+
+
+def overview(results: dict[str, Any]) -> str:
+    """Each of our rows against its best peer. A time with a bracket is GPU time (wall time)."""
+    lines = []
+    for name, case in results.items():
+        for ours in (r for r in case["rows"] if r["library"] == OURS and "failure" not in r):
+            match, against = Match.of(case["rows"], ours), ["", "", ""]
+            if match.peers:
+                best = match.peers[0]
+                peer = " ".join(filter(None, (best[key] for key in ("library", "variant", "dtype"))))
+                against = [peer, time_cell(best), f"{match.ratio:.2f}"]
+            title = f"{name} {ours['variant']}".strip()
+            lines.append([title, ours["dtype"], ours["mode"], time_cell(ours), *against])
+    return markdown(["Case", "dtype", "Mode", "Ours, ms", "Best peer", "ms", "Ratio"], lines)

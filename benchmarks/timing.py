@@ -1,0 +1,86 @@
+"""Wall time, and GPU time from the profiler."""
+
+import bisect
+import collections
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from benchmarks.contenders import Ready
+
+_REPEATS, _REPEAT_SECONDS, _PROFILED_CALLS = 5, 0.01, 5
+
+
+def _seconds_per_call(ready: Ready, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = ready.call()
+    ready.wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def wall_ms(ready: Ready) -> float:
+    """The median over several runs of back-to-back calls."""
+    _seconds_per_call(ready, 1)
+    calls = max(1, round(_REPEAT_SECONDS / _seconds_per_call(ready, 1)))
+    return 1e3 * statistics.median(_seconds_per_call(ready, calls) for _ in range(_REPEATS))
+
+
+def _busy_ms(events: Iterable[Any]) -> float:
+    """How long at least one of `events`, sorted by their start, was running."""
+    total = end = 0.0
+    for event in events:
+        total += max(event.end_ns - max(event.start_ns, end), 0)
+        end = max(end, event.end_ns)
+    return total / 1e6
+
+
+def gpu_ms(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
+    """Each contender's median time with the GPU busy, and the mean time of each of its kernels.
+
+    JAX's profiler records all the kernels of the process, PyTorch's too.
+    """
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = 0, 1
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for index, ready in enumerate(contenders):
+                ready.wait(ready.call())
+                for _ in range(_PROFILED_CALLS):
+                    time.sleep(5e-4)
+                    with jax.profiler.TraceAnnotation(f"contender {index}"):
+                        time.sleep(5e-4)  # margins for the offset between the two clocks
+                        ready.wait(ready.call())
+                        time.sleep(5e-4)
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+
+    kernels, windows = [], collections.defaultdict(list)
+    for plane in profile.planes:
+        for line in plane.lines:
+            if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
+                kernels += line.events
+            elif plane.name.startswith("/host"):
+                for event in line.events:
+                    windows[event.name].append((event.start_ns, event.end_ns))
+    kernels.sort(key=lambda event: event.start_ns)
+    starts = [event.start_ns for event in kernels]
+
+    def summary(index: int) -> tuple[float, dict[str, float]]:
+        calls = [
+            kernels[bisect.bisect(starts, start) : bisect.bisect(starts, end)]
+            for start, end in windows[f"contender {index}"]
+        ]
+        if not all(calls):
+            raise RuntimeError("the profiler saw no kernel during a call")
+        by_name: dict[str, float] = collections.defaultdict(float)
+        for event in (event for call in calls for event in call):
+            by_name[event.name] += event.duration_ns / 1e6 / len(calls)
+        return statistics.median(map(_busy_ms, calls)), by_name
+
+    return [summary(index) for index in range(len(contenders))]
