@@ -46,6 +46,6 @@ target_include_directories(_kernels PRIVATE cpp)
 target_include_directories(_kernels SYSTEM PRIVATE
   "${XLA_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_kernels PRIVATE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 install(TARGETS _kernels LIBRARY DESTINATION jax_seqops)

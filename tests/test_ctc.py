@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from rnn_cases import with_nan_padding
 from support import FORMATS, assert_close, assert_equal, check_finite_differences, normal
 
 import jax_seqops as so
@@ -65,7 +66,16 @@ def test_published_values(implementation):
     path = pathlib.Path(os.environ.get("JAX_SEQOPS_TEST_DATA", ""), "ctc-vectors.json")
     if not path.exists():
         pytest.skip("JAX_SEQOPS_TEST_DATA does not name a folder with ctc-vectors.json")
-    assert implementation == 0
+    for case in json.loads(path.read_text())["cases"]:
+        logits, frames = np.float32(case["logits"]), case["logit_lengths"]
+        if case.get("fill_padding_with_nan"):
+            logits = with_nan_padding(logits, frames)
+        rest = np.array(case["labels"], int), frames, case["label_lengths"]
+        loss, gradient = loss_and_gradient(logits, *rest, blank=case["blank"], implementation=implementation)
+        np.testing.assert_allclose(loss, np.float64(case["loss"]), rtol=1e-6, atol=case["loss_atol"])
+        assert (loss >= 0).all()
+        if case.get("grad_logits") is not None:
+            np.testing.assert_allclose(gradient, case["grad_logits"], atol=case["grad_atol"])
 
 
 def test_log_probabilities_are_taken_as_they_are(implementation):

@@ -1,4 +1,7 @@
 // The recurrent handlers. jax_seqops/_rnn/primitives.py gives their buffers in the same order.
+#include <map>
+#include <tuple>
+
 #include "common/call.h"
 #include "rnn/launchers.h"
 
@@ -26,15 +29,26 @@ Problem read_common(const Call& call, bool backward) {
   return p;
 }
 
+// The search takes longer than a short sequence does.
+Plan remembered_plan(const Problem& problem, const Device& device, const Overrides& overrides) {
+  constexpr size_t kMostPlans = 4096;
+  thread_local std::map<std::tuple<Shape, int64_t, Device, Overrides>, Plan> known;
+  const std::tuple key{Shape(problem), problem.workspace_bytes, device, overrides};
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  if (known.size() == kMostPlans) known.clear();
+  const Plan plan = choose_plan(problem, device, problem.workspace_bytes, overrides);
+  return known[key] = plan;
+}
+
 void run(const Call& call, const Problem& problem) {
   if (problem.groups == 0 || problem.rows == 0) return;
   const auto fixed = [&](const char* name) { return int(call.integer_override(name)); };
-  const Overrides overrides{call.text_override("rnn_home"), fixed("rnn_blocks"), fixed("rnn_tiles"),
+  const Overrides overrides{std::string(call.text_override("rnn_home")), fixed("rnn_blocks"), fixed("rnn_tiles"),
                             fixed("rnn_rows"), fixed("rnn_strand"), fixed("rnn_stack"),
                             fixed("rnn_slices"), fixed("rnn_warps")};
   Device device = current_device();
   if (fixed("rnn_no_clusters")) device.clusters = {};
-  const Plan plan = choose_plan(problem, device, problem.workspace_bytes, overrides);
+  const Plan plan = remembered_plan(problem, device, overrides);
   if (plan.home == Home::kStreamed) {
     run_streamed(problem, device, call.stream);
   } else {

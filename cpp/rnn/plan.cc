@@ -86,11 +86,9 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
 class Search {
  public:
   Search(const Shape& shape, const Device& device, int64_t workspace_bytes, const Overrides& fixed)
-      : shape_(shape), device_(device), workspace_bytes_(workspace_bytes), fixed_(fixed) {
-    best_.home = Home::kStreamed, best_.cycles = INFINITY;
-  }
+      : shape_(shape), device_(device), workspace_bytes_(workspace_bytes), fixed_(fixed) {}
 
-  Plan run() {
+  std::vector<Plan> run() {
     for (int units = 8; units <= std::min(shape_.units, 1024); units += 8) {
       Plan plan{};
       plan.units = units, plan.blocks = ceil_div(shape_.units, units);
@@ -102,7 +100,7 @@ class Search {
       }
       if (plan.blocks > 1) try_home(plan, Home::kGrid, device_.multiprocessors / plan.blocks);
     }
-    return best_;
+    return found_;
   }
 
  private:
@@ -143,7 +141,7 @@ class Search {
         if (!allows(fixed_.stack, plan.stack) || !allows(fixed_.slices, plan.slices)) continue;
         if (!complete(plan, shape_, device_, workspace_bytes_)) continue;
         plan.cycles = estimate_cycles(plan, shape_);
-        if (plan.cycles < best_.cycles) best_ = plan;
+        found_.push_back(plan);
       }
     }
   }
@@ -152,14 +150,20 @@ class Search {
   const Device& device_;
   const int64_t workspace_bytes_;
   const Overrides& fixed_;
-  Plan best_{};
+  std::vector<Plan> found_;
 };
 
 }  // namespace
 
+std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                            const Overrides& overrides) {
+  return Search(shape, device, workspace_bytes, overrides).run();
+}
+
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides) {
-  const Plan plan = Search(shape, device, workspace_bytes, overrides).run();
+  const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
+  const Plan plan = plans.empty() ? Plan{Home::kStreamed} : std::ranges::min(plans, {}, &Plan::cycles);
   if (!overrides.home.empty() && overrides.home != kHomeNames[int(plan.home)]) {
     throw std::runtime_error("this layer does not fit the home " + std::string(overrides.home));
   }

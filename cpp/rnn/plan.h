@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string_view>
+#include <vector>
 
 #include "rnn/problem.h"
 
@@ -31,12 +32,14 @@ struct Device {
   int multiprocessors, shared_bytes;
   // How many clusters of each size run at once. All zero on a card without clusters.
   std::array<int, kMaxCluster + 1> clusters;
+  auto operator<=>(const Device&) const = default;
 };
 
 // Tests and tuning can fix any of these. Zero or empty leaves the choice free.
 struct Overrides {
-  std::string_view home;
+  std::string home;
   int blocks, tiles, rows, strand, stack, slices, warps;
+  auto operator<=>(const Overrides&) const = default;
 };
 
 // A team of `blocks` blocks runs `tiles` * `rows` rows of one layer from start to end. Each block
@@ -69,6 +72,11 @@ struct Plan {
   float cycles;  // the estimate that the choice rests on
 };
 
+// Every resident plan that fits.
+std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                            const Overrides& overrides);
+
+// The fastest of them by its estimate, or else the streamed kernel.
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides);
 

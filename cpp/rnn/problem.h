@@ -34,6 +34,7 @@ struct Shape {
 
   constexpr int gates() const { return gate_count(cell); }
   constexpr int layers() const { return groups * directions; }
+  auto operator<=>(const Shape&) const = default;
 };
 
 struct Problem : Shape {
