@@ -1,6 +1,6 @@
 """LSTM, GRU, RNN, CTC, conv1d and dropout for JAX, on CUDA kernels where there is a GPU."""
 
-from jax_seqops import interop
+from jax_seqops import compat, interop
 from jax_seqops._conv.api import causal_conv1d, conv1d, conv_transpose1d
 from jax_seqops._conv.geometry import conv1d_output_lengths
 from jax_seqops._core import extension as _extension
@@ -12,6 +12,7 @@ from jax_seqops._rnn.weights import RNNWeights, init_rnn, init_state
 __all__ = [
     "RNNWeights",
     "causal_conv1d",
+    "compat",
     "conv1d",
     "conv1d_output_lengths",
     "conv_transpose1d",

@@ -64,7 +64,7 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def _is_readable(value: Any) -> bool:
+def is_readable(value: Any) -> bool:
     """Whether this process can look at all of `value` now."""
     leaves = jax.tree.leaves(value)
     return not is_traced(value) and all(getattr(x, "is_fully_addressable", True) for x in leaves)
@@ -73,7 +73,7 @@ def _is_readable(value: Any) -> bool:
 def integers(name: str, value: Integers) -> jax.Array | np.ndarray:
     """An integer array: NumPy if the values are known now, so that they can be checked."""
     try:
-        array = np.asarray(value) if _is_readable(value) else jnp.asarray(value)
+        array = np.asarray(value) if is_readable(value) else jnp.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is ragged; expected a padded array") from error
     if array.size == 0 and isinstance(value, list | tuple):

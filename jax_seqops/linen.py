@@ -1,0 +1,218 @@
+"""Flax Linen modules. They need the `flax` extra."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+import jax_seqops as so
+from jax_seqops import _modules
+from jax_seqops._conv.api import Activation
+from jax_seqops._conv.geometry import Padding
+from jax_seqops._core import checks
+from jax_seqops._modules import Initializer
+from jax_seqops._rnn.weights import ARRAY_FIELDS, Cell, Nonlinearity, check_params, layer_shapes
+
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "to_variables"]
+
+
+def _arrays(layer: so.RNNWeights) -> dict[str, jax.Array]:
+    return {field: getattr(layer, field) for field in ARRAY_FIELDS if getattr(layer, field) is not None}
+
+
+def to_variables(params: Sequence[so.RNNWeights]) -> dict[str, Any]:
+    """`params` as the variables of the module with the same options: a dict per layer.
+
+    Linen's variables hold arrays alone, so `nonlinearity` and `reset_after` are the module's. Where
+    they differ from its defaults the layer's name says so, and another module will not load it.
+
+    Example:
+      >>> variables = jax_seqops.linen.to_variables(so.init_rnn(jax.random.key(0), "gru", 4, 8))
+      >>> y, h = jax_seqops.linen.GRU(8).apply(variables, jnp.ones((2, 10, 4)))
+    """
+    layers = enumerate(check_params(params))
+    return {"params": {_layer_name(i, w.nonlinearity, w.reset_after): _arrays(w) for i, w in layers}}
+
+
+def _layer_name(index: int, nonlinearity: str, reset_after: bool) -> str:
+    return f"layer_{index}{'_relu' * (nonlinearity == 'relu')}{'_reset_before' * (not reset_after)}"
+
+
+class _Recurrent(linen.Module):
+    """The options are those of `init_rnn` and `lstm`.
+
+    An initialiser is called for each gate and direction. `None` draws as `init_rnn` does.
+    """
+
+    cell: ClassVar[Cell]
+    hidden_features: int
+    num_layers: int = 1
+    bidirectional: bool = False
+    dropout_rate: float = 0.0
+    use_bias: bool = True
+    proj_size: int = 0
+    skip_input: bool = False
+    nonlinearity: Nonlinearity = "tanh"
+    reset_after: bool = True
+    cell_clip: float | None = None
+    reverse: bool = False
+    time_major: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    implementation: checks.Implementation = None
+    kernel_init: Initializer | None = None
+    recurrent_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    deterministic: bool | None = None
+
+    def _params(self, inputs: int) -> tuple[so.RNNWeights, ...]:
+        static: dict[str, Any] = {"nonlinearity": self.nonlinearity, "reset_after": self.reset_after}
+        sizes = self.cell, inputs, self.hidden_features
+        names = "num_layers", "bidirectional", "use_bias", "proj_size", "skip_input"
+        options = static | {name: getattr(self, name) for name in names}
+        initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
+
+        def init(index: int, key: jax.Array) -> dict[str, jax.Array]:
+            return _arrays(_modules.init_recurrent(key, *sizes, initializers, dtype=self.param_dtype, **options)[index])
+
+        layers = []
+        for index, shapes in enumerate(layer_shapes(*sizes, **options)):
+            name = _layer_name(index, **static)
+            # Read as they are: Linen's own check ignores names, and would refuse peepholes.
+            stored = self.has_variable("params", name)
+            arrays: Any = linen.unbox(self.get_variable("params", name)) if stored else self.param(name, functools.partial(init, index))
+            found = {field: array.shape for field, array in arrays.items() if field != "peephole"}
+            if found != shapes:
+                raise ValueError(f"{name} has shapes {found}; expected {shapes}")
+            layers.append(so.RNNWeights(**{"w_ih": None, **arrays}, cell=self.cell, **static))
+        return tuple(layers)
+
+    @linen.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: checks.Integers | None = None,
+        resets: ArrayLike | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """Takes `x [B, T, I]`. Returns `y [B, T, D*H]` and the final state."""
+        params = self._params(_features(x))
+        options = _modules.CallOptions(
+            self.dropout_rate, self.cell_clip, self.reverse, self.time_major, self.dtype, self.precision, self.implementation
+        ).checked(params)
+        drops = options.dropout_rate > 0 and not linen.merge_param("deterministic", self.deterministic, deterministic)
+        return options.run(params, x, state, lengths, resets, self.make_rng("dropout") if drops else None)
+
+
+def _features(x: Any) -> int:
+    shape = jnp.asarray(x).shape
+    if len(shape) not in (2, 3):
+        raise ValueError(f"x has shape {shape}; expected [B, T, features] or [T, features]")
+    return shape[-1]
+
+
+class LSTM(_Recurrent):
+    """A stack of LSTM layers. Its state is `(h, c)`, each `[layers*D, B, H]`.
+
+    Example:
+      >>> layer, x = jax_seqops.linen.LSTM(128, bidirectional=True), jnp.ones((2, 100, 40))
+      >>> y, (h, c) = layer.apply(layer.init(jax.random.key(0), x), x, lengths=[100, 60])
+    """
+
+    cell = "lstm"
+
+
+class GRU(_Recurrent):
+    """A stack of GRU layers. Its state is `h [layers*D, B, H]`.
+
+    Example:
+      >>> variables = jax_seqops.linen.GRU(128).init(jax.random.key(0), jnp.ones((2, 100, 40)))
+    """
+
+    cell = "gru"
+
+
+class RNN(_Recurrent):
+    """A stack of plain recurrent layers. Its state is `h [layers*D, B, H]`.
+
+    Example:
+      >>> variables = jax_seqops.linen.RNN(128).init(jax.random.key(0), jnp.ones((2, 100, 40)))
+    """
+
+    cell = "rnn"
+
+
+class Conv1d(linen.Module):
+    """`conv1d` from `[B, T, C]` to `[B, T_out, features]`.
+
+    It has the argument names, defaults and parameters of `flax.linen.Conv`.
+
+    Example:
+      >>> layer, x = jax_seqops.linen.Conv1d(64, 5, padding="CAUSAL"), jnp.ones((2, 100, 40))
+      >>> y = layer.apply(layer.init(jax.random.key(0), x), x)
+    """
+
+    features: int
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: Padding = "SAME"
+    kernel_dilation: int | Sequence[int] = 1
+    feature_group_count: int = 1
+    use_bias: bool = True
+    activation: Activation = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    implementation: checks.Implementation = None
+    kernel_init: Initializer = _modules.LECUN_NORMAL
+    bias_init: Initializer = jax.nn.initializers.zeros
+
+    @linen.nowrap
+    def _options(self) -> _modules.ConvOptions:
+        return _modules.ConvOptions(
+            self.kernel_size, self.strides, self.padding, self.kernel_dilation, self.feature_group_count,
+            self.activation, self.dtype, self.precision, self.implementation,
+        ).checked()
+
+    @linen.compact
+    def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
+        shape = self._options().kernel_shape(_features(x), self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        bias = self.param("bias", self.bias_init, shape[2:], self.param_dtype) if self.use_bias else None
+        return self._options().run(x, kernel, bias, lengths)
+
+    @linen.nowrap
+    def output_lengths(self, lengths: checks.Integers) -> jax.Array:
+        """The lengths of this layer's outputs for inputs of `lengths`."""
+        return self._options().output_lengths(lengths)
+
+
+class Dropout(linen.Module):
+    """`dropout` on any shape, with the arguments of `flax.linen.Dropout`.
+
+    Example:
+      >>> layer = jax_seqops.linen.Dropout(0.1, deterministic=False)
+      >>> y = layer.apply({}, jnp.ones((8, 64)), rngs={"dropout": jax.random.key(0)})
+    """
+
+    rate: float
+    broadcast_dims: Sequence[int] = ()
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
+    implementation: checks.Implementation = None
+
+    @linen.compact
+    def __call__(self, x: ArrayLike, deterministic: bool | None = None, rng: jax.Array | None = None) -> jax.Array:
+        keeps = self.rate == 0 or linen.merge_param("deterministic", self.deterministic, deterministic)
+        key = rng if keeps or rng is not None else self.make_rng(self.rng_collection)
+        return so.dropout(
+            x, self.rate, key, deterministic=keeps, broadcast_dims=self.broadcast_dims, implementation=self.implementation
+        )

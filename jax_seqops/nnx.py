@@ -1,0 +1,271 @@
+"""Flax NNX modules. They need the `flax` extra."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+import jax_seqops as so
+from jax_seqops import _modules
+from jax_seqops._conv.api import Activation
+from jax_seqops._conv.geometry import Padding
+from jax_seqops._core import checks
+from jax_seqops._dropout.api import check_rate
+from jax_seqops._modules import Initializer
+from jax_seqops._rnn.weights import ARRAY_FIELDS, Cell, Nonlinearity, Params, check_params
+
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout"]
+
+type _Rngs = nnx.Rngs | nnx.RngStream | jax.Array | None
+
+
+class _Random(nnx.Module):
+    """What the modules with dropout share: a mode, and a stream of keys."""
+
+    def _keep(self, rate: float, deterministic: bool, collection: str, rngs: _Rngs) -> None:
+        self.deterministic, self.rng_collection = deterministic, collection
+        stream = rngs[collection] if isinstance(rngs, nnx.Rngs) and rate > 0 else rngs
+        # Without dropout there is no state to update, so plain `jax.jit` can close over the module.
+        self.rngs = nnx.data(stream.fork() if isinstance(stream, nnx.RngStream) and rate > 0 else None)
+
+    def _key(self, rate: float, deterministic: bool | None, rngs: _Rngs) -> jax.Array | None:
+        """A fresh key, or `None` if nothing is to be dropped."""
+        if rate == 0 or (self.deterministic if deterministic is None else deterministic):
+            return None
+        source = self.rngs if rngs is None else rngs
+        if source is None:
+            raise ValueError("rngs is None; expected it here or in the constructor, for dropout")
+        if isinstance(source, nnx.Rngs):
+            source = source[self.rng_collection]
+        return source() if isinstance(source, nnx.RngStream) else source
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` switch dropout.
+
+        Args:
+          deterministic: if true, nothing is dropped.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+
+class _Layer(nnx.Module):
+    """One layer's `RNNWeights` as parameters."""
+
+    def __init__(self, weights: so.RNNWeights) -> None:
+        self.nonlinearity, self.reset_after = weights.nonlinearity, weights.reset_after
+        for field in ARRAY_FIELDS:
+            array = getattr(weights, field)
+            setattr(self, field, nnx.data(None) if array is None else nnx.Param(array))
+
+    def weights(self, cell: Cell) -> so.RNNWeights:
+        parts = {field: getattr(self, field) for field in ARRAY_FIELDS}
+        arrays: dict[str, Any] = {f: None if p is None else p[...] for f, p in parts.items()}
+        return so.RNNWeights(**arrays, cell=cell, nonlinearity=self.nonlinearity, reset_after=self.reset_after)
+
+
+class _Recurrent(_Random):
+    cell: ClassVar[Cell]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout_rate: float = 0.0,
+        use_bias: bool = True,
+        proj_size: int = 0,
+        skip_input: bool = False,
+        nonlinearity: Nonlinearity = "tanh",
+        reset_after: bool = True,
+        cell_clip: float | None = None,
+        reverse: bool = False,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        implementation: checks.Implementation = None,
+        kernel_init: Initializer | None = None,
+        recurrent_kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        deterministic: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """The options are those of `init_rnn` and `lstm`.
+
+        An initialiser is called for each gate and direction. `None` draws as `init_rnn` does.
+        """
+        params = _modules.init_recurrent(
+            rngs.params(),
+            self.cell,
+            in_features,
+            hidden_features,
+            (kernel_init, recurrent_kernel_init, bias_init),
+            num_layers=num_layers,
+            bidirectional=bidirectional,
+            use_bias=use_bias,
+            proj_size=proj_size,
+            skip_input=skip_input,
+            nonlinearity=nonlinearity,
+            reset_after=reset_after,
+            dtype=param_dtype,
+        )
+        options = _modules.CallOptions(dropout_rate, cell_clip, reverse, time_major, dtype, precision, implementation)
+        self._hold(params, options, deterministic, rngs)
+
+    def _hold(self, params: Params, options: _modules.CallOptions, deterministic: bool, rngs: _Rngs) -> None:
+        self.layers = nnx.List(map(_Layer, params))
+        self.options = options.checked(params)
+        self._keep(self.options.dropout_rate, deterministic, "dropout", rngs)
+
+    @classmethod
+    def from_params(
+        cls,
+        params: Sequence[so.RNNWeights],
+        *,
+        deterministic: bool = False,
+        rngs: nnx.Rngs | None = None,
+        **options: Any,
+    ) -> Self:
+        """A module that holds `params`, such as those from `jax_seqops.interop`.
+
+        `options` are any of `dropout_rate`, `cell_clip`, `reverse`, `time_major`, `dtype`,
+        `precision` and `implementation`.
+        """
+        params = check_params(params, cls.cell)
+        # Only the constructor can make a module, and abstractly it draws nothing.
+        module = nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
+        module._hold(params, dataclasses.replace(module.options, **options), deterministic, rngs)
+        return module
+
+    @property
+    def params(self) -> Params:
+        """The weights, for the plain functions and for `jax_seqops.interop`."""
+        return tuple(layer.weights(self.cell) for layer in self.layers)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: checks.Integers | None = None,
+        resets: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: _Rngs = None,
+    ) -> tuple[jax.Array, Any]:
+        """Takes `x [B, T, I]`. Returns `y [B, T, D*H]` and the final state."""
+        key = self._key(self.options.dropout_rate, deterministic, rngs)
+        return self.options.run(self.params, x, state, lengths, resets, key)
+
+
+class LSTM(_Recurrent):
+    """A stack of LSTM layers. Its state is `(h, c)`, each `[layers*D, B, H]`.
+
+    Example:
+      >>> layer = jax_seqops.nnx.LSTM(40, 128, bidirectional=True, rngs=nnx.Rngs(0))
+      >>> y, (h, c) = layer(jnp.ones((2, 100, 40)), lengths=[100, 60])
+    """
+
+    cell = "lstm"
+
+
+class GRU(_Recurrent):
+    """A stack of GRU layers. Its state is `h [layers*D, B, H]`.
+
+    Example:
+      >>> y, h = jax_seqops.nnx.GRU(40, 128, rngs=nnx.Rngs(0))(jnp.ones((2, 100, 40)))
+    """
+
+    cell = "gru"
+
+
+class RNN(_Recurrent):
+    """A stack of plain recurrent layers. Its state is `h [layers*D, B, H]`.
+
+    Example:
+      >>> y, h = jax_seqops.nnx.RNN(40, 128, rngs=nnx.Rngs(0))(jnp.ones((2, 100, 40)))
+    """
+
+    cell = "rnn"
+
+
+class Conv1d(nnx.Module):
+    """`conv1d` from `[B, T, in_features]` to `[B, T_out, out_features]`.
+
+    It has the argument names, defaults and parameters of `flax.nnx.Conv`.
+
+    Example:
+      >>> layer = jax_seqops.nnx.Conv1d(40, 64, 5, strides=2, padding=2, rngs=nnx.Rngs(0))
+      >>> y = layer(jnp.ones((2, 100, 40)), lengths=[100, 37])
+      >>> layer.output_lengths([100, 37]).tolist()
+      [50, 19]
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        *,
+        padding: Padding = "SAME",
+        kernel_dilation: int | Sequence[int] = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        activation: Activation = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        implementation: checks.Implementation = None,
+        kernel_init: Initializer = _modules.LECUN_NORMAL,
+        bias_init: Initializer = jax.nn.initializers.zeros,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.options = _modules.ConvOptions(
+            kernel_size, strides, padding, kernel_dilation, feature_group_count, activation, dtype, precision, implementation
+        ).checked()
+        shape = self.options.kernel_shape(in_features, out_features)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.bias = nnx.data(nnx.Param(bias_init(rngs.params(), shape[2:], param_dtype)) if use_bias else None)
+
+    def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
+        return self.options.run(x, self.kernel[...], None if self.bias is None else self.bias[...], lengths)
+
+    def output_lengths(self, lengths: checks.Integers) -> jax.Array:
+        """The lengths of this layer's outputs for inputs of `lengths`."""
+        return self.options.output_lengths(lengths)
+
+
+class Dropout(_Random):
+    """`dropout` on any shape, with the arguments of `flax.nnx.Dropout`.
+
+    Example:
+      >>> y = jax_seqops.nnx.Dropout(0.1, rngs=nnx.Rngs(0))(jnp.ones((8, 100, 64)))
+    """
+
+    def __init__(
+        self,
+        rate: float,
+        *,
+        broadcast_dims: Sequence[int] = (),
+        deterministic: bool = False,
+        rng_collection: str = "dropout",
+        implementation: checks.Implementation = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+    ) -> None:
+        self.rate = float(check_rate("rate", rate))
+        self.broadcast_dims, self.implementation = tuple(broadcast_dims), implementation
+        self._keep(self.rate, deterministic, rng_collection, rngs)
+
+    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None, rngs: _Rngs = None) -> jax.Array:
+        key = self._key(self.rate, deterministic, rngs)
+        return so.dropout(
+            x, self.rate, key, deterministic=key is None, broadcast_dims=self.broadcast_dims, implementation=self.implementation
+        )

@@ -1,0 +1,177 @@
+"""Data parallelism on four host devices, and on two processes."""
+
+import contextlib
+import ctypes
+import pathlib
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from op_cases import CASES
+from support import assert_close, assert_equal, normal
+
+import jax_seqops as so
+from jax_seqops._core import extension
+from jax_seqops._core.ffi import Shared
+from jax_seqops._core.layout import Result
+from jax_seqops._core.op import Op
+from jax_seqops._core.overrides import override
+
+HERE = pathlib.Path(__file__).parent
+STYLES = ["auto", "explicit", "shard_map"]
+
+
+@contextlib.contextmanager
+def mesh_of(style, shape=(4,), names=("data",)):
+    kind = AxisType.Auto if style == "auto" else AxisType.Explicit
+    with jax.set_mesh(jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))):
+        yield
+
+
+def on_one_device(function, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(function)(*args))
+
+
+def step_of(loss):
+    return jax.value_and_grad(loss, (0, 1))
+
+
+def sharded_step(style, loss, weights, *rows):
+    """The compiled training step, and its arguments."""
+    specs = jax.P(), *[jax.P("data")] * len(rows)
+    args = [jax.device_put(a, spec) for a, spec in zip((weights, *rows), specs, strict=True)]
+    total = loss
+    if style == "shard_map":
+        total = jax.shard_map(lambda *a: jax.lax.psum(loss(*a), "data"), in_specs=specs, out_specs=jax.P())
+    return jax.jit(step_of(total)).lower(*args).compile(), args
+
+
+def assert_nothing_is_gathered(compiled):
+    assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.fixture(scope="module")
+def cpu_handlers(tmp_path_factory):
+    path = tmp_path_factory.mktemp("handlers") / "handlers.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
+    subprocess.run(["g++", *flags, HERE / "cpu_handlers.cc", "-o", path], check=True)
+    library, scale = ctypes.CDLL(path), extension.kernels().target_name("scale")
+    for name in (scale, *extension.kernels().handlers()):
+        handler = library.scale_handler if name == scale else library.never_run_handler
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(scale)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", CASES)
+def test_single_device_results(name, style):
+    args, loss = CASES[name].arguments(batch=8), CASES[name].loss(None)
+    whole = loss
+    if (name, style) == ("dropout", "shard_map"):  # One key gives every shard the same mask.
+
+        def whole(weights, x, rows):
+            return sum(loss(weights, part, rows) for part in jnp.split(x, 4))
+
+    expected = on_one_device(step_of(whole), *args)
+    with mesh_of(style):
+        compiled, args = sharded_step(style, loss, *args)
+        assert_close(compiled(*args), expected, 3e-5)
+    assert_nothing_is_gathered(compiled)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", CASES)
+def test_each_custom_call_sees_only_its_share(cpu_handlers, name, style):
+    with mesh_of(style), override(handlers_on_any_platform=True):
+        compiled, _ = sharded_step(style, CASES[name].loss(None), *CASES[name].arguments(batch=28))
+    assert_nothing_is_gathered(compiled)
+    calls = re.findall(r'target="jax_seqops_\w+", operand_layout_constraints={\w+\[(\d+,\d+,\d+)', compiled.as_text())
+    assert calls == ["1,1,7"] * len(CASES[name].handlers)
+
+
+def launch_scale(launch, a, b, w):
+    return launch("scale", [a, b, Shared(w)], [Result(w.shape, w.dtype), Result(w.shape, w.dtype, shared=True)], {})
+
+
+SCALE = Op(
+    "scale",
+    shared=("w",),
+    results=lambda _, shapes: {"y": Result(shapes["w"].shape, shapes["w"].dtype)},
+    reference=lambda _, x, w: {"y": x * w[None]},
+    forward=lambda _, launch, o, save: ({"y": launch_scale(launch, o["x"], o["x"], o["w"])[0]}, {}),
+    backward=lambda _, launch, o, saved, d: dict(zip("xw", launch_scale(launch, d["y"], o["x"], o["w"]), strict=True)),
+)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("members", [False, True])
+def test_a_partitioned_handler_computes_the_whole(cpu_handlers, style, members):
+    def loss(implementation):
+        def one(w, x):
+            return jnp.sin(SCALE(None, implementation, x=x, w=w)["y"]).sum()
+
+        return (lambda w, x: jax.vmap(one, (0, None))(w, x).sum()) if members else one
+
+    args = normal(0, *[3] * members, 5), normal(1, 8, 5)
+    expected = on_one_device(step_of(loss("xla")), *args)
+    with mesh_of(style), override(handlers_on_any_platform=True):
+        compiled, args = sharded_step(style, loss("cuda"), *args)
+        assert_close(compiled(*args), expected, 1e-5)
+    assert_nothing_is_gathered(compiled)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize("name", ["gru", "conv", "ctc", "dropout"])
+def test_other_axes_may_be_sharded_too(name, style):
+    (weights, x, rows), step = CASES[name].arguments(), step_of(CASES[name].loss(None))
+    expected = on_one_device(step, weights, x, rows)
+    with mesh_of(style, (2, 2), ("data", "model")):
+        x, rows = jax.device_put((x, rows), (jax.P("data", None, "model"), jax.P("data")))
+        assert_close(jax.jit(step)(weights, x, rows), expected, 3e-5)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+def test_an_ensemble_spread_over_devices(style):
+    case = CASES["gru"]
+    args = jax.tree.map(lambda *a: np.stack(a), *(case.arguments(seed) for seed in range(4)))
+    step = jax.vmap(step_of(case.loss(None)))
+    expected = on_one_device(step, *args)
+    with mesh_of(style):
+        args = jax.device_put(args, jax.P("data"))
+        compiled = jax.jit(step).lower(*args).compile()
+        assert_close(compiled(*args), expected, 3e-5)
+    assert_nothing_is_gathered(compiled)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize("spec", [jax.P("data"), jax.P(None, "data")])
+def test_shards_draw_independent_parts_of_one_mask(style, spec):
+    def drop(x):
+        return so.dropout(x, 0.5, jax.random.key(0))
+
+    x = np.ones((64, 1024), np.float32)
+    expected = on_one_device(drop, x)
+    with mesh_of(style):
+        y = jax.jit(drop)(jax.device_put(x, spec))
+    assert_equal(y, expected)
+    shards = np.stack([np.ravel(shard.data) for shard in y.addressable_shards])
+    assert abs(np.corrcoef(shards) - np.eye(4)).max() < 5 / shards.shape[1] ** 0.5
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    workers = [subprocess.Popen([sys.executable, HERE / "distributed_worker.py", address, str(rank)]) for rank in (0, 1)]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
