@@ -63,13 +63,14 @@ def _mask_shape(shape: tuple[int, ...], broadcast_dims: Sequence[int]) -> tuple[
 def _drop(x: jax.Array, implementation: checks.Implementation, **operands: jax.Array) -> jax.Array:
     rows, columns = (x.shape[0] if x.ndim else 1), math.prod(x.shape[1:])
     checks.size_limit("the first axis of x", rows, 2**32)
-    checks.size_limit("the product of the other axes of x", columns, 2**33)
-    sharding = jax.typeof(x).sharding
-    inner_sharded = any(sharding.spec[1:])
-    flat = jax.reshard(x, sharding.update(spec=jax.P(sharding.spec[0]))) if inner_sharded else x
+    checks.size_limit("the product of the other axes of x", columns, 2**32)
+    if any(jax.typeof(x).sharding.spec[1:]):
+        if implementation == "cuda":
+            raise ValueError('implementation="cuda" has no kernel for x sharded beyond its first axis; expected None or "xla"')
+        return reference.dropout_in_place(x, **operands)
     row = jnp.arange(rows, dtype=jnp.uint32)
-    y = dropout_op(None, implementation, x=flat.reshape(rows, columns), row=row, **operands)["y"]
-    return jax.reshard(y.reshape(x.shape), sharding) if inner_sharded else y.reshape(x.shape)
+    y = dropout_op(None, implementation, x=x.reshape(rows, columns), row=row, **operands)["y"]
+    return y.reshape(x.shape)
 
 
 @overload
