@@ -117,6 +117,8 @@ def test_a_forget_gate_near_one(primitives, bias, format):
     dtype, precision, output_tolerance, tolerance = FORMATS[format]
     (layer,) = weights("lstm", 8, 32)
     layer.b_hh[:, 32:64] += bias
+    # With so long a memory, full-size feedback is chaotic, and no precision would be enough.
+    layer = dataclasses.replace(layer, w_ih=np.float32(layer.w_ih.astype(dtype)), w_hh=layer.w_hh / 1024)
     args = (layer,), normal(1, 4, 2000, 8, dtype=dtype)
 
     def function(*args, implementation=primitives):
@@ -134,7 +136,7 @@ def test_large_weights_saturate_without_nan(primitives, format):
     dtype, precision, *_ = FORMATS[format]
     (layer,) = weights("lstm", 8, 16)
     layer = dataclasses.replace(layer, w_ih=layer.w_ih * 240, b_hh=np.full_like(layer.b_hh, 60))
-    x = normal(1, 4, 30, 8, dtype=dtype)
+    x = normal(1, 4, 1, 8, dtype=dtype).repeat(30, axis=1)
 
     def function(params, x):
         return so.lstm(params, x, precision=precision, implementation=primitives)

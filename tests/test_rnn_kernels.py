@@ -14,9 +14,10 @@ from jax_seqops._core.overrides import override
 HOPPER = {
     "multiprocessors": 132,
     "shared_bytes": 232_448,
+    "cell_threads": 256,
     "clusters": [0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
 }
-AMPERE = {"multiprocessors": 108, "shared_bytes": 166_912, "clusters": [0] * 17}
+AMPERE = {"multiprocessors": 108, "shared_bytes": 166_912, "cell_threads": 128, "clusters": [0] * 17}
 
 
 @pytest.mark.gpu

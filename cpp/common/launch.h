@@ -26,6 +26,16 @@ constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
+// Reads a number as digits of mixed bases, the fastest first: a block's place in a flat grid.
+struct Digits {
+  uint32_t rest;
+  constexpr int take(uint32_t base) {
+    const uint32_t digit = rest % base;
+    rest /= base;
+    return int(digit);
+  }
+};
+
 // Launchers throw; the FFI handler turns that into an XLA error.
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;

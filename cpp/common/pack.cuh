@@ -9,12 +9,15 @@
 
 namespace seqops {
 
+// The widest access that `bytes` are a multiple of.
+constexpr int access_bytes(int bytes) { return bytes % 16 ? bytes & -bytes : 16; }
+
 // Holds raw words, so that nothing waits for a load until an element is read.
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
-  static constexpr int kWords = sizeof(T) * kCount / 4;
-  static_assert(kWords >= 1);
-  uint32_t words[kWords];
+struct alignas(access_bytes(sizeof(T) * kCount)) Pack {
+  using Word = std::conditional_t<sizeof(T) * kCount % 4 == 0, uint32_t, uint16_t>;
+  static constexpr int kWords = sizeof(T) * kCount / sizeof(Word);
+  Word words[kWords];
 
   __device__ static Pack load(const void* from) { return *static_cast<const Pack*>(from); }
   __device__ void store(void* to) const { *static_cast<Pack*>(to) = *this; }
@@ -25,6 +28,9 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
     for (int w = 0; w < kWords; ++w) {
       if constexpr (std::is_same_v<T, float>) {
         pack.words[w] = __float_as_uint(values[w]);
+      } else if constexpr (sizeof(Word) == 2) {
+        const T single(values[w]);
+        pack.words[w] = reinterpret_cast<const uint16_t&>(single);
       } else if constexpr (std::is_same_v<T, __half>) {
         const __half2 pair = __floats2half2_rn(values[2 * w], values[2 * w + 1]);
         pack.words[w] = reinterpret_cast<const uint32_t&>(pair);
@@ -39,6 +45,8 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   __device__ float operator[](int i) const {
     if constexpr (std::is_same_v<T, float>) {
       return __uint_as_float(words[i]);
+    } else if constexpr (sizeof(Word) == 2) {
+      return float(reinterpret_cast<const T&>(words[i]));
     } else if constexpr (std::is_same_v<T, __half>) {
       const __half2 pair = reinterpret_cast<const __half2&>(words[i / 2]);
       return i % 2 ? __high2float(pair) : __low2float(pair);
@@ -57,22 +65,14 @@ using WidePack = Pack<T, kWide<T>>;
 
 template <class T, int kCount>
 __device__ inline void store_as(T* to, const float (&values)[kCount]) {
-  if constexpr (kCount == 1) {
-    *to = T(values[0]);
-  } else {
-    Pack<T, kCount>::of(values).store(to);
-  }
+  Pack<T, kCount>::of(values).store(to);
 }
 
 template <class T, int kCount>
 __device__ inline void load_into(float (&values)[kCount], const T* from) {
-  if constexpr (kCount == 1) {
-    values[0] = float(*from);
-  } else {
-    const auto pack = Pack<T, kCount>::load(from);
+  const auto pack = Pack<T, kCount>::load(from);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = pack[i];
-  }
+  for (int i = 0; i < kCount; ++i) values[i] = pack[i];
 }
 
 }  // namespace seqops

@@ -48,6 +48,21 @@ __device__ inline uint32_t tf32_remainder(uint32_t bits) {
   return rest;
 }
 
+// Makes the compiler keep `value` in a register, where it might compute it again inside a loop.
+template <class T>
+__device__ inline T kept(T value) {
+  return __shfl_sync(__activemask(), value, threadIdx.x % 32);
+}
+
+// Keeps the compiler from moving the work for a struct of floats past a wait that follows.
+template <class Floats>
+__device__ inline void compute_now(Floats& values) {
+#pragma unroll
+  for (int i = 0; i < sizeof(Floats) / 4; ++i) {
+    asm volatile("" : "+f"(reinterpret_cast<float*>(&values)[i]));
+  }
+}
+
 // Tensor cores: sum[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
 
 #define SEQOPS_DEFINE_MMA(name, instruction)                                                  \
@@ -65,6 +80,46 @@ SEQOPS_DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// A value of any type, in accesses as wide as its alignment. Unlike a pointer's, these addresses
+// can be kept in a register: the compiler would rebuild a pointer from a special register.
+template <class T>
+__device__ inline T load_shared(uint32_t address) {
+  T value;
+#pragma unroll
+  for (int at = 0; at < sizeof(T); at += alignof(T)) {
+    uint16_t* h = reinterpret_cast<uint16_t*>(&value) + at / 2;
+    uint32_t* w = reinterpret_cast<uint32_t*>(h);
+    if constexpr (alignof(T) == 2) {
+      asm volatile("ld.shared.b16 %0, [%1];" : "=h"(*h) : "r"(address + at) : "memory");
+    } else if constexpr (alignof(T) == 4) {
+      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(w[0]) : "r"(address + at) : "memory");
+    } else if constexpr (alignof(T) == 8) {
+      asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address + at) : "memory");
+    } else {
+      asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address + at) : "memory");
+    }
+  }
+  return value;
+}
+
+template <class T>
+__device__ inline void store_shared(uint32_t address, const T& value) {
+#pragma unroll
+  for (int at = 0; at < sizeof(T); at += alignof(T)) {
+    const uint16_t* h = reinterpret_cast<const uint16_t*>(&value) + at / 2;
+    const uint32_t* w = reinterpret_cast<const uint32_t*>(h);
+    if constexpr (alignof(T) == 2) {
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(address + at), "h"(*h) : "memory");
+    } else if constexpr (alignof(T) == 4) {
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + at), "r"(w[0]) : "memory");
+    } else if constexpr (alignof(T) == 8) {
+      asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(address + at), "r"(w[0]), "r"(w[1]) : "memory");
+    } else {
+      asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+    }
+  }
 }
 
 // Four 8 x 16-byte matrices. Lane i gives the address of row i % 8 of matrix i / 8.
@@ -106,14 +161,22 @@ __device__ inline void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
-__device__ inline void increment_releasing(uint32_t* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+// Sixteen bytes that another block may be reading or writing. They move as one.
+__device__ inline void store_atomically(void* to, const uint32_t (&w)[4]) {
+  asm volatile(
+      "{ .reg .b64 a, b; .reg .b128 all; mov.b64 a, {%1,%2}; mov.b64 b, {%3,%4};"
+      " mov.b128 all, {a,b}; st.relaxed.gpu.global.b128 [%0], all; }" ::"l"(to),
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+      : "memory");
 }
 
-__device__ inline uint32_t load_acquiring(const uint32_t* pointer) {
-  uint32_t value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
-  return value;
+__device__ inline void load_atomically(uint32_t (&w)[4], const void* from) {
+  asm volatile(
+      "{ .reg .b64 a, b; .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%4];"
+      " mov.b128 {a,b}, all; mov.b64 {%0,%1}, a; mov.b64 {%2,%3}, b; }"
+      : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+      : "l"(from)
+      : "memory");
 }
 
 // Named barriers, for `threads` of a block
@@ -159,22 +222,17 @@ __device__ inline void await_bytes(uint32_t barrier, int phase) {
 }
 
 // Stores into another block of the cluster, and counts the bytes on that block's barrier.
-#define SEQOPS_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-__device__ inline void send(uint32_t to, const uint32_t (&w)[1], uint32_t barrier) {
-  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(w[0])
-                    : "memory");
-}
-
-__device__ inline void send(uint32_t to, const uint32_t (&w)[2], uint32_t barrier) {
-  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".v2.b32 [%0], {%2,%3}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]),
-                    "r"(w[1])
-                    : "memory");
-}
-
-__device__ inline void send(uint32_t to, const uint32_t (&w)[4], uint32_t barrier) {
-  SEQOPS_HOPPER_ASM(SEQOPS_SEND ".v4.b32 [%0], {%2,%3,%4,%5}, [%1];" ::"r"(to), "r"(barrier),
-                    "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
-                    : "memory");
+#define SEQOPS_SEND(type, values, ...) \
+  SEQOPS_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type " [%0], " values ", [%1];" ::"r"(to), "r"(barrier), __VA_ARGS__ : "memory")
+template <int kWords>
+__device__ inline void send(uint32_t to, const uint32_t (&w)[kWords], uint32_t barrier) {
+  if constexpr (kWords == 1) {
+    SEQOPS_SEND(".b32", "%2", "r"(w[0]));
+  } else if constexpr (kWords == 2) {
+    SEQOPS_SEND(".v2.b32", "{%2,%3}", "r"(w[0]), "r"(w[1]));
+  } else {
+    SEQOPS_SEND(".v4.b32", "{%2,%3,%4,%5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  }
 }
 #undef SEQOPS_SEND
 

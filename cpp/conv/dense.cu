@@ -109,15 +109,10 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_convolution(
   extern __shared__ __align__(16) char shared[];
   const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
   const int depth_channels = read.channels / p.bands, columns = write.channels / p.bands;
-  uint32_t rest = blockIdx.x;
-  const auto take = [&](uint32_t size) {
-    const uint32_t digit = rest % size;
-    rest /= size;
-    return int(digit);
-  };
-  const int first_column = take(tiling.column_tiles) * Product::kN, phase = take(tiling.phases);
-  const int64_t first_row = int64_t(take(tiling.row_tiles)) * Product::kM;
-  const int band = take(p.bands), group = rest;
+  Digits digits{blockIdx.x};
+  const int first_column = digits.take(tiling.column_tiles) * Product::kN, phase = digits.take(tiling.phases);
+  const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Product::kM;
+  const int band = digits.take(p.bands), group = digits.rest;
   const Walk walk = kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
   const int first_example = first_row / tiling.per_example, first_q = first_row % tiling.per_example;
   const auto place = [&](int m) {

@@ -60,15 +60,10 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_weight_gradient(
   extern __shared__ __align__(16) char shared[];
   const int near_channels = p.near.channels / p.bands, columns = p.far.channels / p.bands;
   const int weight_rows = p.taps * near_channels;
-  uint32_t rest = blockIdx.x;
-  const auto take = [&](uint32_t size) {
-    const uint32_t digit = rest % size;
-    rest /= size;
-    return int(digit);
-  };
-  const int first_column = take(ceil_div(columns, Product::kN)) * Product::kN;
-  const int first_row = take(weight_rows / Product::kM + 1) * Product::kM;
-  const int band = take(p.bands), slice = take(sums.slices), group = rest;
+  Digits digits{blockIdx.x};
+  const int first_column = digits.take(ceil_div(columns, Product::kN)) * Product::kN;
+  const int first_row = digits.take(weight_rows / Product::kM + 1) * Product::kM;
+  const int band = digits.take(p.bands), slice = digits.take(sums.slices), group = digits.rest;
 
   const int per_example = ceil_div(p.far.steps, Product::kDepth);
   const int64_t all_stages = int64_t(p.rows) * per_example;

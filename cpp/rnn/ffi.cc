@@ -44,10 +44,10 @@ void run(const Call& call, const Problem& problem) {
   if (problem.groups == 0 || problem.rows == 0) return;
   const auto fixed = [&](const char* name) { return int(call.integer_override(name)); };
   const Overrides overrides{std::string(call.text_override("rnn_home")), fixed("rnn_blocks"), fixed("rnn_tiles"),
-                            fixed("rnn_rows"), fixed("rnn_strand"), fixed("rnn_stack"),
-                            fixed("rnn_slices"), fixed("rnn_warps")};
+                            fixed("rnn_rows"), fixed("rnn_strand"), fixed("rnn_holding"),
+                            fixed("rnn_slices")};
   Device device = current_device();
-  if (fixed("rnn_no_clusters")) device.clusters = {};
+  if (fixed("rnn_no_clusters")) device.clusters = {}, device.cell_threads = 128;
   const Plan plan = remembered_plan(problem, device, overrides);
   if (plan.home == Home::kStreamed) {
     run_streamed(problem, device, call.stream);

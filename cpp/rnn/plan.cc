@@ -1,86 +1,67 @@
 #include "rnn/plan.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace seqops::rnn {
 namespace {
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 
-int sums_element_bytes(const Shape& shape) {
-  return shape.backward ? element_bytes(shape.format) : 4;
+// Fills in how the product warps share the work. False if `plan.held` cannot take it.
+bool divide_product(Plan& plan, const Shape& shape) {
+  const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
+  const int depth = ceil_div((shape.backward ? own : all) * element_bytes(shape.format), kChunkBytes);
+  const Holding& held = plan.held;
+  plan.extent = shape.backward ? all : own;
+  // In a grid each warp fetches its own slice of h, so no two should share one.
+  const bool alone = plan.home == Home::kGrid && !shape.backward;
+  const int stacks = ceil_div(plan.extent, 16 * held.stack);
+  plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxProductWarps / plan.slices));
+  plan.chunks = std::max(held.chunks, ceil_div(depth, plan.slices));
+  plan.product_warps = ceil_div(stacks, plan.passes) * plan.slices;
+  const bool wasteful = (plan.slices - 1) * plan.chunks >= depth || plan.passes > stacks ||
+                        3 * plan.slices * plan.chunks > 4 * depth;
+  return !wasteful && held.spills == (plan.spilled_slots() > 0);
 }
 
-// Derives the rest of a plan from its choices. False if it does not fit.
-bool complete(Plan& plan, const Shape& shape, const Device& device, int64_t workspace_bytes) {
-  const int size = element_bytes(shape.format);
-  const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
-  const int depth_chunks = ceil_div((shape.backward ? own : all) * size, kChunkBytes);
-  if (plan.slices > depth_chunks) return false;
-  plan.extent = shape.backward ? all : own;
-  plan.chunks = ceil_div(depth_chunks, plan.slices);
-  plan.passes = ceil_div(plan.extent, 16 * plan.stack) * plan.slices;
-  plan.warp_chunks = ceil_div(plan.passes, plan.product_warps) * plan.chunks;
-
-  // The extra 16 or 32 bytes put consecutive rows in different banks.
-  plan.operand_stride = plan.slices * plan.chunks * kChunkBytes + 16;
-  plan.operand_bytes = plan.rows * plan.operand_stride;
-  plan.sums_stride = shape.backward ? plan.units * size : round_up(plan.extent * 4, 128) + 32;
-  plan.sums_bytes = (shape.backward ? plan.blocks : 1) * plan.slices * plan.rows * plan.sums_stride;
-  const int sums_copies = shape.backward && plan.home == Home::kCluster ? 2 : 1;
-  plan.tile_bytes = 2 * plan.operand_bytes + sums_copies * plan.sums_bytes;
-  const int64_t warp_bytes = int64_t(plan.warp_chunks) * plan.stack * kChunkWeightBytes;
-  const int64_t spilled = std::max<int64_t>(warp_bytes - kRegisterChunks * kChunkWeightBytes, 0);
-  const int64_t shared = kBarrierBytes + plan.tiles * plan.tile_bytes + plan.product_warps * spilled;
+// Fills in where everything lies. False if it does not fit.
+bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t workspace_bytes) {
+  const bool grid = plan.home == Home::kGrid;
+  const int own_bytes = plan.units * element_bytes(shape.format);
+  const int depth_bytes = plan.slices * plan.chunks * kChunkBytes;
+  plan.piece_bytes = std::min(own_bytes & -own_bytes, kChunkBytes);
+  // The odd strides put neighbouring rows in different banks.
+  if (shape.backward) {
+    plan.operand_stride = depth_bytes | kChunkBytes;
+    plan.operand_bytes = plan.rows * plan.operand_stride;
+    plan.sums_stride = plan.rows * own_bytes;
+    // A cluster's cells add up their sources in fours. Those left over stay zero.
+    const int sources = round_up(plan.blocks * plan.slices, plan.home == Home::kCluster ? 4 : 1);
+    if (!grid && sources > kMaxCluster) return false;
+    plan.sums_bytes = sources * plan.sums_stride;
+  } else {
+    plan.operand_bytes = kTileRows * depth_bytes;
+    plan.sums_stride = round_up(plan.extent * 4, 128) + 32;
+    plan.sums_bytes = plan.slices * plan.rows * plan.sums_stride;
+  }
+  const int operands = grid && !shape.backward ? 2 : 2 * plan.tiles;
+  const int sums = grid && shape.backward ? 0 : plan.tiles << doubles_sums(plan.home, shape.backward);
+  const int64_t slot_bytes = plan.product_warps * plan.held.stack * kChunkWeightBytes;
+  plan.sums_start = round_up(kBarrierBytes + operands * plan.operand_bytes, 128);
+  plan.spilled_start = round_up(plan.sums_start + sums * plan.sums_bytes, 128);
+  const int64_t shared = plan.spilled_start + plan.spilled_slots() * slot_bytes;
   if (shared > device.shared_bytes) return false;
   plan.shared_bytes = int(shared);
 
-  plan.weight_bytes = int64_t(shape.layers()) * plan.blocks * plan.product_warps * warp_bytes;
+  plan.weight_bytes = slot_bytes * shape.layers() * plan.blocks * plan.passes * plan.chunks;
   plan.workspace_bytes = plan.weight_bytes;
-  if (plan.home == Home::kGrid) {
+  if (grid) {
     plan.mailbox_bytes = shape.backward ? plan.blocks * plan.sums_bytes : plan.operand_bytes;
     const int64_t teams =
         std::min<int64_t>(plan.teams_at_once, int64_t(plan.teams_per_layer) * shape.layers());
-    plan.workspace_bytes += teams * plan.tiles * (kCounterBytes + 2 * plan.mailbox_bytes);
+    plan.workspace_bytes += teams * plan.tiles * 2 * plan.mailbox_bytes;
   }
   return plan.workspace_bytes <= workspace_bytes;
-}
-
-// A step takes as long as one tile's round trip, or as all tiles need of the busiest resource.
-float estimate_cycles(const Plan& plan, const Shape& shape) {
-  const bool exact = shape.format == Format::kFloat32;
-  const float per_scheduler = ceil_div(std::min(plan.passes, plan.product_warps), 4);
-  const float warps = std::min(plan.passes, plan.product_warps);
-  const float rounds = plan.warp_chunks / plan.chunks;
-  const float mmas = 2.f * plan.warp_chunks * plan.stack;
-  const float spilled = std::max(plan.warp_chunks * plan.stack - kRegisterChunks, 0);
-  const float tensor = per_scheduler * mmas * (exact ? 24 : 7);
-  const float loads = warps * (4 * plan.warp_chunks + 8 * spilled);
-  const float serial = plan.warp_chunks * 40 + spilled * 20;
-  const float product = std::max({tensor, loads, serial}) + rounds * (40 + 15 * plan.stack);
-
-  const float sources = (shape.backward ? plan.blocks : shape.gates()) * plan.slices;
-  const float work = (10 + 15 * shape.gates()) * (exact ? 2.5f : 1.f) * plan.strand;
-  const float urgent = sources * (2 + 1.5f * plan.strand) + (shape.backward ? 0.3f : 1.f) * work;
-  const float all_cells = urgent + 120 + (shape.backward ? 1.3f : 0.3f) * work;
-  const float cell_warps = ceil_div(plan.tile_threads / 32, 4);
-  const float all_cell_warps = ceil_div(plan.tiles * plan.tile_threads / 32, 4);
-
-  const float bytes = float(plan.blocks) * plan.rows * plan.units *
-                      (shape.backward ? plan.slices * sums_element_bytes(shape)
-                                      : element_bytes(shape.format));
-  float latency = 0, transfer = 0;
-  if (plan.home == Home::kCluster) latency = 280 + 6 * plan.blocks, transfer = bytes / 20;
-  if (plan.home == Home::kGrid) latency = 2400 + 4 * plan.blocks, transfer = bytes / 16;
-
-  const float trip = 220 + product + cell_warps * urgent + latency + transfer;
-  const float busiest = std::max(
-      {plan.tiles * (product + 60), plan.tiles * transfer, all_cell_warps * all_cells * 1.3f});
-  const float step = std::max(trip, busiest) + 0.15f * std::min(trip, busiest);
-  const float waves = ceil_div(int64_t(plan.teams_per_layer) * shape.layers(), plan.teams_at_once);
-  const float start = 5000 + plan.product_warps * plan.warp_chunks * plan.stack * 30.f;
-  return waves * (start + step * shape.steps);
 }
 
 class Search {
@@ -117,29 +98,28 @@ class Search {
         // More rows make a step slower, so they must save a wave.
         const int64_t waves =
             ceil_div(int64_t(plan.teams_per_layer) * shape_.layers(), teams_at_once);
-        if (waves < fewest_waves) try_warps(plan);
+        if (waves < fewest_waves) try_strands(plan);
         fewest_waves = std::min(fewest_waves, waves);
       }
     }
   }
 
-  void try_warps(Plan plan) {
-    for (int strand : {2, 4}) {
-      plan.strand = strand;
-      plan.tile_threads = round_up(plan.rows * plan.units / strand, 32);
-      for (int warps : {4, 8}) {
-        plan.product_warps = warps;
-        const bool fits = 32 * warps + plan.tiles * plan.tile_threads <= kResidentThreads;
-        if (fits && allows(fixed_.strand, strand) && allows(fixed_.warps, warps)) try_products(plan);
-      }
+  void try_strands(Plan plan) {
+    for (plan.strand = 1; plan.strand <= 4; plan.strand *= 2) {
+      plan.tile_threads = round_up(plan.rows * plan.units / plan.strand, 32);
+      if (plan.tiles * plan.tile_threads > device_.cell_threads) continue;
+      if (is_compiled(plan.strand, plan.home) && allows(fixed_.strand, plan.strand)) try_products(plan);
     }
   }
 
   void try_products(Plan plan) {
-    for (plan.stack = 1; plan.stack <= 4; plan.stack *= 2) {
-      for (plan.slices = 1; plan.slices <= plan.product_warps; plan.slices *= 2) {
-        if (!allows(fixed_.stack, plan.stack) || !allows(fixed_.slices, plan.slices)) continue;
-        if (!complete(plan, shape_, device_, workspace_bytes_)) continue;
+    for (plan.holding = 0; plan.holding < kHoldingCount; ++plan.holding) {
+      plan.held = kHoldings[plan.holding];
+      if (!allows(fixed_.holding, plan.holding + 1)) continue;
+      if (!is_compiled(plan.held, plan.home, shape_.backward, element_bytes(shape_.format))) continue;
+      for (plan.slices = 1; plan.slices <= kMaxProductWarps; plan.slices *= 2) {
+        if (!allows(fixed_.slices, plan.slices) || !divide_product(plan, shape_)) continue;
+        if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
         plan.cycles = estimate_cycles(plan, shape_);
         found_.push_back(plan);
       }

@@ -18,27 +18,48 @@ enum class Home {
 };
 constexpr std::array<std::string_view, 4> kHomeNames{"block", "cluster", "grid", "streamed"};
 
-constexpr int kResidentThreads = 384;
+constexpr int kMaxProductWarps = 8;
 constexpr int kMaxCluster = 16;
-constexpr int kMaxTiles = 7;         // a tile takes two of a block's 16 named barriers
-constexpr int kTileRows = 8;         // the width of a tensor-core product
-constexpr int kChunkBytes = 64;      // the depth that one load of the operand covers
-constexpr int kRegisterChunks = 16;  // 16 x kChunkBytes pieces of weights that a warp's registers hold
+constexpr int kMaxTiles = 7;     // a tile takes two of a block's 16 named barriers
+constexpr int kTileRows = 8;     // the width of a tensor-core product
+constexpr int kChunkBytes = 64;  // the depth that one load of the operand covers
 constexpr int kChunkWeightBytes = 16 * kChunkBytes;
 constexpr int kBarrierBytes = 128;  // at the start of shared memory
-constexpr int kCounterBytes = 128;  // per tile, so that each has its own line of L2
+
+// What a product warp holds in registers: `passes` x `chunks` x `stack` pieces of weights, of
+// kChunkWeightBytes each. Each holding is compiled apart, since a branch costs as much as a
+// product. One that `spills` goes on with more chunks and passes from shared memory.
+struct Holding {
+  int stack, chunks, passes = 1;
+  bool spills = false;
+  constexpr int slots() const { return chunks * passes; }
+};
+constexpr Holding kHoldings[] = {
+    {1, 1}, {1, 2}, {1, 4}, {2, 1}, {2, 2}, {2, 3}, {2, 4}, {2, 6}, {2, 8}, {3, 1}, {3, 2}, {3, 3}, {3, 4},
+    {4, 1}, {4, 2}, {4, 3}, {4, 4}, {3, 2, 2}, {4, 1, 2}, {4, 2, 2},
+    {2, 8, 1, true}, {3, 5, 1, true}, {4, 4, 1, true}, {4, 2, 2, true}};
+constexpr int kHoldingCount = std::size(kHoldings);
+
+// A grid's backward sums travel as whole 16-byte packets.
+constexpr bool is_compiled(const Holding& holding, Home home, bool backward, int element_bytes) {
+  return home != Home::kGrid || !backward || holding.stack * element_bytes % 8 == 0;
+}
+
+// More threads share out a small tile, and fewer leave room for more tiles.
+constexpr bool is_compiled(int strand, Home home) { return strand > 1 || home != Home::kGrid; }
 
 struct Device {
   int multiprocessors, shared_bytes;
+  int cell_threads;  // that a resident block has beside its product warps
   // How many clusters of each size run at once. All zero on a card without clusters.
   std::array<int, kMaxCluster + 1> clusters;
   auto operator<=>(const Device&) const = default;
 };
 
-// Tests and tuning can fix any of these. Zero or empty leaves the choice free.
+// Tests can fix any of these. Zero or empty leaves the choice free. `holding` counts from 1.
 struct Overrides {
   std::string home;
-  int blocks, tiles, rows, strand, stack, slices, warps;
+  int blocks, tiles, rows, strand, holding, slices;
   auto operator<=>(const Overrides&) const = default;
 };
 
@@ -49,28 +70,44 @@ struct Overrides {
 //   forward    own units' gates   all units          the operand, h, goes to all
 //   backward   all units          own units' gates   partial sums go to the units' owners
 //
-// The extent is cut into stacks of `stack` * 16, and the depth into `slices` of `chunks` chunks.
-// A pass is one stack over one slice, and the product warps take the passes in turn.
+// The depth is cut into `slices` of `chunks` chunks, and the extent into stacks of 16-row pieces.
+// A product warp has one slice, and makes `passes` passes over it, each for one stack.
 struct Plan {
   Home home;
   int blocks, units, tiles, rows;
   int strand;  // units per cell thread
   int product_warps, tile_threads;
-  int extent, stack, slices, chunks, passes;
-  int warp_chunks;  // chunk loads per product, for the busiest warp
+  int holding;  // the index of `held`
+  Holding held;
+  int extent, slices, chunks, passes;
   int teams_per_layer, teams_at_once;
 
-  // Shared memory holds the barriers, then each tile's operand and sums, then spilled weights.
-  int operand_stride, operand_bytes;  // of one row, and of one of the two copies
-  int sums_stride, sums_bytes;        // of one row, and of one copy
-  int tile_bytes, shared_bytes;
+  // What crosses between blocks is laid out [piece][row][piece_bytes]. A block's part is then one
+  // run, and scattered stores into another block would take twice as long.
+  int piece_bytes;
 
-  // The workspace holds the packed weights, then the grid's counters and mailboxes.
+  // Shared memory holds the barriers, the operands, the sums, and the spilled weights.
+  int operand_stride, operand_bytes;  // of one row (backward), and of one copy
+  int sums_stride;                    // of one row (forward), or of one source (backward)
+  int sums_bytes;                     // of one copy
+  int sums_start, spilled_start, shared_bytes;
+
+  // The workspace holds the packed weights, then a grid's mailboxes.
   int64_t weight_bytes, mailbox_bytes;  // of all layers, and of one copy for one tile
   int64_t workspace_bytes;
 
   float cycles;  // the estimate that the choice rests on
+
+  constexpr int spilled_slots() const { return passes * chunks - held.slots(); }
 };
+
+// Whether a tile's sums need two copies, because the next may come before the last are read.
+constexpr bool doubles_sums(Home home, bool backward) {
+  return home == (backward ? Home::kCluster : Home::kGrid);
+}
+
+// The time of a plan, from a model fitted to measurements on Hopper.
+float estimate_cycles(const Plan& plan, const Shape& shape);
 
 // Every resident plan that fits.
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,

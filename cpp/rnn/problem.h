@@ -48,7 +48,7 @@ struct Problem : Shape {
 
   // Forward reads the input side of the gates, and may write saved gates over it. Backward reads
   // saved gates, and may write their gradients over them.
-  const void* gates_in;  // [G, B, T, D, n*H]
+  const void* gates_in;  // [G, B, T, D, H, n]: a unit's gates lie together, for wide accesses
   void* gates_out;       // null in inference
   const void* extra_in;  // [G, B, T, D, H], where the cell has one
   void* extra_out;

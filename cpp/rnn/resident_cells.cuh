@@ -2,177 +2,238 @@
 // has passed on the next operand, it does its global traffic while the product runs.
 #pragma once
 
-#include "rnn/resident_team.cuh"
+#include "rnn/mailbox.cuh"
+#include "rnn/resident_weights.cuh"
 
 namespace seqops::rnn {
 
 // A load from L2 fits within a step, but one from DRAM does not.
-constexpr int kPrefetchSteps = 6;
+constexpr int kPrefetchSteps = 8;
 
-// A cell thread's place in its tile.
+// A cell thread's place in its tile. Threads are in the order of what crosses between blocks.
 struct Seat {
   int tile, thread, row, unit;
   bool taken;  // the last warp of a tile may have threads left over
 
-  __device__ Seat(const Plan& plan, int cell_thread) {
-    tile = cell_thread / plan.tile_threads, thread = cell_thread % plan.tile_threads;
-    const int per_row = plan.units / plan.strand;
-    taken = thread < plan.rows * per_row;
-    row = taken ? thread / per_row : 0, unit = thread % per_row * plan.strand;
+  __device__ Seat(const Plan& plan, int cell_thread, int element_bytes) {
+    tile = __shfl_sync(ptx::kAllLanes, cell_thread / plan.tile_threads, 0);
+    taken = cell_thread % plan.tile_threads < plan.rows * plan.units / plan.strand;
+    thread = taken ? cell_thread % plan.tile_threads : 0;
+    const int per_piece = plan.piece_bytes / element_bytes / plan.strand;
+    row = thread / per_piece % plan.rows;
+    unit = (thread / per_piece / plan.rows * per_piece + thread % per_piece) * plan.strand;
+  }
+
+  __device__ bool leads() const { return taken && thread == 0; }
+
+  template <class Strand, class Team>
+  __device__ Strand strand(const Team& team) const {
+    return Strand(team.problem, team.layer, team.first_row + tile * team.plan.rows + row,
+                  team.rank * team.plan.units + unit, taken);
   }
 };
 
-template <class Strand, bool kBackward>
-__device__ inline Strand strand_at(const Team<kBackward>& team, const Seat& seat) {
-  return Strand(team.problem, team.layer, team.first_row + seat.tile * team.plan.rows + seat.row,
-                team.rank * team.plan.units + seat.unit, seat.taken);
+// Adds up kSources vectors that lie `stride` bytes apart, in a fixed order.
+template <class Element, int kCount, int kSources>
+__device__ inline void add_up(float* total, uint32_t from, int stride) {
+  if constexpr (kSources == 1) {
+    const auto part = ptx::load_shared<Pack<Element, kCount>>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] = part[i];
+  } else {
+    float rest[kCount];
+    add_up<Element, kCount, kSources / 2>(total, from, stride);
+    add_up<Element, kCount, kSources - kSources / 2>(rest, from + kSources / 2 * stride, stride);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] += rest[i];
+  }
 }
 
-// Sends h to every block of the cluster. Neighbouring lanes first pool theirs into 16 bytes, and
-// then share out the receivers.
-template <class Packed>
-__device__ inline void broadcast(const Team<false>& team, const Seat& seat, const Packed& h,
-                                 int offset, int round) {
-  constexpr int kLanes = 4 / Packed::kWords;
-  uint32_t pooled[4];
+// Calls `function` with the first of the counts that is at least `count`, as a constant. The waits
+// go inside, so that these branches are behind a warp when its data comes.
+template <int kFirst, int... kOthers, class Function>
+__device__ inline void with_count(int count, Function function) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (count > kFirst) return with_count<kOthers...>(count, function);
+  }
+  function(std::integral_constant<int, kFirst>{});
+}
+
+// Gives each of some neighbouring lanes the 16 bytes that they hold between them.
+template <class Element, int kUnits>
+__device__ inline WidePack<Element> pool(const Pack<Element, kUnits>& own) {
+  constexpr int kLanes = kWide<Element> / kUnits;
+  WidePack<Element> all;
 #pragma unroll
   for (int w = 0; w < 4; ++w) {
-    const uint32_t word = h.words[w % Packed::kWords];
-    pooled[w] = kLanes == 1 ? word : __shfl_sync(ptx::kAllLanes, word, w / Packed::kWords, kLanes);
+    const auto from = [&](int lane) {
+      const uint32_t word = own.words[w % own.kWords];
+      return kLanes == 1 ? word : __shfl_sync(ptx::kAllLanes, word, lane, kLanes);
+    };
+    all.words[w] = kLanes == 8 ? __byte_perm(from(2 * w), from(2 * w + 1), 0x5410) : from(w / own.kWords);
   }
-  const uint32_t to = ptx::shared_address(resident_shared) + team.operand(seat.tile, round) + (offset & ~15);
-  const uint32_t barrier = team.byte_barrier(seat.tile, round);
-  if (!seat.taken) return;
-#pragma unroll 2
-  for (int rank = seat.thread % kLanes; rank < team.plan.blocks; rank += kLanes) {
-    ptx::send(ptx::in_block(to, rank), pooled, ptx::in_block(barrier, rank));
-  }
+  return all;
 }
 
-template <class Math, class Cell, int kUnits>
-__device__ void run_cells(const Team<false>& team, const Seat& seat, int steps) {
-  using Strand = ForwardStrand<Math, Cell, kUnits>;
-  constexpr int kSize = sizeof(typename Math::Element);
+template <class Math, class Cell, int kUnits, Home kHome>
+__device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int steps) {
+  using Element = typename Math::Element;
+  constexpr int kLanes = kWide<Element> / kUnits, kSums = kUnits * Cell::kGates;
+  constexpr int kVector = sums_per_read(kUnits, Cell::kGates);
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
-  Strand strand = strand_at<Strand>(team, seat);
-  const int offset = seat.row * plan.operand_stride + (team.rank * plan.units + seat.unit) * kSize;
-  const int row_bytes = plan.blocks * plan.units * kSize;
+  auto strand = seat.strand<ForwardStrand<Math, Cell, kUnits>>(team);
+  const int place = team.place_in_h(seat.row, (team.rank * plan.units + seat.unit) * int(sizeof(Element)));
+  const int offset = ptx::kept((kHome == Home::kGrid ? 0 : team.shared + team.operand(seat.tile)) + (kHome == Home::kBlock ? place : place & ~15));
+  const int sums = ptx::kept(team.shared + team.sums(seat.tile) + seat.row * plan.sums_stride + seat.unit / kUnits * kVector * 4);
+  // The lanes of a packet share out its receivers, and each block starts with different ones.
+  const int lane = threadIdx.x % kLanes, shift = team.rank & ((plan.blocks & -plan.blocks) - 1);
+  const int receivers = ptx::kept(seat.taken ? plan.blocks - lane : 0), receiver = ptx::kept(lane ^ shift);
 
+  const auto expect = [&](int round) {
+    if (kHome == Home::kCluster && seat.leads() && round < steps) {
+      ptx::expect_bytes(team.byte_barrier(seat.tile, round), plan.rows * plan.blocks * plan.units * sizeof(Element));
+    }
+  };
   const auto publish = [&](int round) {
-    const auto h = strand.operand();
-    if (plan.home == Home::kCluster) {
-      broadcast(team, seat, h, offset, round);
-      if (seat.thread == 0) {
-        ptx::expect_bytes(team.byte_barrier(seat.tile, round), plan.rows * row_bytes);
+    const bool wanted = round < steps;
+    float h[kUnits];
+    strand.read_h(h);
+    if constexpr (kHome == Home::kBlock) {
+      if (seat.taken) ptx::store_shared(offset, as_operand<Math>(h));
+      if (wanted) team.give_operand(seat.tile);
+    } else if constexpr (kHome == Home::kCluster) {
+      const auto packet = pool(as_operand<Math>(h));
+      const uint32_t to = offset + team.operand_copy(round);
+#pragma unroll
+      for (int i = 0; i < kMaxCluster; i += kLanes) {
+        if (!wanted || i >= receivers) break;
+        const int rank = receiver ^ i;
+        ptx::send(ptx::in_block(to, rank), packet.words, ptx::in_block(team.byte_barrier(seat.tile, round), rank));
       }
-      return;
+    } else {
+      const bool first = lane == 0;
+      if (first) h[0] = mailbox::spare_a_bit<Element>(h[0]);
+      const auto packet = pool(as_operand<Math>(h));
+      if (wanted && seat.taken && first) mailbox::post(team.mailbox(seat.tile, round) + offset, packet, round);
     }
-    if (plan.home == Home::kGrid) {
-      char* mailbox = team.mailbox(seat.tile, round);
-      if (seat.taken) h.store(mailbox + offset);
-      team.collect(seat.tile, round, seat.thread, mailbox, team.operand(seat.tile, round), plan.operand_bytes);
-    } else if (seat.taken) {
-      h.store(resident_shared + team.operand(seat.tile, round) + offset);
+  };
+  const auto receive = [&](auto slices, float* product, int round) {
+    const uint32_t from = sums + team.sums_copy(round);
+    team.take_sums(seat.tile);
+#pragma unroll
+    for (int i = 0; i < kSums; i += kVector) {
+      add_up<float, kVector, decltype(slices)::value>(product + i, from + i * (plan.units / kUnits * 4), plan.rows * plan.sums_stride);
     }
-    team.give_operand(seat.tile);
   };
 
   strand.start(p);
   auto next = strand.fetch(p, 0);
   for (int step = 1; step < min(kPrefetchSteps, steps); ++step) strand.prefetch(p, step);
-  if (steps > 0) publish(0);
-  const float* sums = reinterpret_cast<const float*>(resident_shared + team.sums(seat.tile, 0) +
-                                                     seat.row * plan.sums_stride) + seat.unit;
+  expect(0);
+  publish(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const auto in = next;
     next = strand.fetch(p, min(step + 1, steps - 1));
     strand.prefetch(p, min(step + kPrefetchSteps, steps - 1));
+    expect(step + 1);
 
-    team.take_sums(seat.tile);
-    float product[Cell::kGates][kUnits];
-#pragma unroll
-    for (int g = 0; g < Cell::kGates; ++g) load_into(product[g], sums + g * plan.units);
-#pragma unroll 1
-    for (int slice = 1; slice < plan.slices; ++slice) {
-#pragma unroll
-      for (int g = 0; g < Cell::kGates; ++g) {
-        const auto part = Pack<float, kUnits>::load(sums + slice * plan.rows * (plan.sums_stride / 4) + g * plan.units);
-#pragma unroll
-        for (int u = 0; u < kUnits; ++u) product[g][u] += part[u];
-      }
-    }
+    float product[kSums];
+    with_count<1, 2, 4, 8>(plan.slices, [&](auto count) { receive(count, product, step); });
     const auto out = strand.advance(p, step, in, product);
-    if (step + 1 < steps) publish(step + 1);
+    publish(step + 1);
     strand.store(p, step, out);
   }
   strand.finish(p);
   for (int step = steps; step < p.steps; ++step) strand.pad(p, step);
 }
 
-template <class Math, class Cell, int kUnits>
-__device__ void run_cells(const Team<true>& team, const Seat& seat, int steps) {
-  using Strand = BackwardStrand<Math, Cell, kUnits>;
-  using Packed = typename Strand::Packed;
-  constexpr int kSize = sizeof(typename Math::Element);
+// Adds up a strand's sums from a mailbox. The lanes of a packet share out its sources, then swap
+// what they have.
+template <class Element, int kUnits>
+__device__ inline void collect_sources(float (&total)[kUnits], const char* from, int sources, int stride, int round) {
+  constexpr int kLanes = kWide<Element> / kUnits, kBatch = kUnits == 4 ? 4 : 8;
+  const int lane = threadIdx.x % kLanes;
+  float all[kWide<Element>] = {};
+#pragma unroll 1
+  for (int first = lane; first < sources; first += kLanes * kBatch) {
+    WidePack<Element> packets[kBatch];
+    mailbox::collect(packets, from + first * stride, kLanes * stride, ceil_div(sources - first, kLanes), round);
+#pragma unroll
+    for (auto& packet : packets) {
+      packet.words[0] &= ~1u;
+#pragma unroll
+      for (int i = 0; i < kWide<Element>; ++i) all[i] += packet[i];
+    }
+  }
+#pragma unroll
+  for (int half = kWide<Element> / 2; half >= kUnits; half /= 2) {
+    const bool upper = lane & half / kUnits;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      all[i] = (upper ? all[half + i] : all[i]) + __shfl_xor_sync(ptx::kAllLanes, upper ? all[i] : all[half + i], half / kUnits);
+    }
+  }
+#pragma unroll
+  for (int u = 0; u < kUnits; ++u) total[u] = all[u];
+}
+
+template <class Math, class Cell, int kUnits, Home kHome>
+__device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int steps) {
+  using Element = typename Math::Element;
+  constexpr bool kGrid = kHome == Home::kGrid;
+  // These steps are long enough to wait for a load, and have no registers to spare.
+  constexpr bool kFetchesLate = kGrid || kUnits == 4;
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
-  Strand strand = strand_at<Strand>(team, seat);
+  auto strand = seat.strand<BackwardStrand<Math, Cell, kUnits>>(team);
+  const int operand = ptx::kept(team.shared + team.operand(seat.tile) + seat.row * plan.operand_stride + seat.unit * Cell::kGates * int(sizeof(Element)));
+  const int own = seat.thread * kUnits * sizeof(Element);
+  const int sums = ptx::kept(kGrid ? team.rank * plan.sums_bytes + (own & ~15) : team.shared + team.sums(seat.tile) + own);
 
-  // Adds up what every slice of every block computed for this strand, in a fixed order.
   const auto receive = [&](int round) {
-    if (plan.home == Home::kCluster) {
-      if (seat.thread == 0) ptx::expect_bytes(team.byte_barrier(seat.tile, round), plan.sums_bytes);
-      team.await_crossing(seat.tile, round);
-    } else {
-      team.take_sums(seat.tile);
-      if (plan.home == Home::kGrid) {
-        const char* inbox = team.mailbox(seat.tile, round) + team.rank * plan.sums_bytes;
-        team.collect(seat.tile, round, seat.thread, inbox, team.sums(seat.tile, round), plan.sums_bytes);
-      }
-    }
-    const char* from = resident_shared + team.sums(seat.tile, round) + seat.row * plan.sums_stride + seat.unit * kSize;
-    const int sources = plan.blocks * plan.slices, stride = plan.rows * plan.sums_stride;
+    const int sources = plan.blocks * plan.slices;
     float product[kUnits] = {};
-#pragma unroll 1
-    for (int first = 0; first < sources; first += 8) {
-      Packed parts[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        parts[i] = first + i < sources ? Packed::load(from + (first + i) * stride) : Packed{};
-      }
-#pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
-        product[u] += ((parts[0][u] + parts[1][u]) + (parts[2][u] + parts[3][u])) +
-                      ((parts[4][u] + parts[5][u]) + (parts[6][u] + parts[7][u]));
+    if constexpr (kGrid) {
+      collect_sources<Element>(product, team.mailbox(seat.tile, round) + sums, seat.taken ? sources : 0, plan.sums_stride, round);
+    } else {
+      const uint32_t from = sums + team.sums_copy(round);
+      const auto add = [&](auto count) {
+        kHome == Home::kCluster ? team.await_crossing(seat.tile, round) : team.take_sums(seat.tile);
+        add_up<Element, kUnits, decltype(count)::value>(product, from, plan.sums_stride);
+      };
+      if constexpr (kHome == Home::kCluster) {
+        if (seat.leads()) ptx::expect_bytes(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
+        with_count<4, 8, 12, 16>(sources, add);
+      } else {
+        with_count<1, 2, 4, 8>(sources, add);
       }
     }
     strand.absorb(product);
   };
 
   strand.start(p);
-  auto next = strand.fetch(p, max(steps - 1, 0));
-  for (int step = max(steps - kPrefetchSteps, 0); step < steps - 1; ++step) strand.prefetch(p, step);
-  const int offset = seat.row * plan.operand_stride + seat.unit * kSize;
+  auto ready = strand.prepare(p, strand.fetch(p, max(steps - 1, 0)));
+  auto next = strand.fetch(p, max(steps - 2, 0));
+  for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step) strand.prefetch(p, step);
 #pragma unroll 1
   for (int round = 0; round < steps; ++round) {
     const int step = steps - 1 - round;
-    const auto ready = strand.prepare(p, next);
-    next = strand.fetch(p, max(step - 1, 0));
-    strand.prefetch(p, max(step - kPrefetchSteps, 0));
-
-    if (round > 0) receive(round - 1);
     const auto out = strand.retreat(step, ready);
-    if (seat.taken) {
-      char* to = resident_shared + team.operand(seat.tile, round) + offset;
+    float sides[kUnits * Cell::kGates];
 #pragma unroll
-      for (int g = 0; g < Cell::kGates; ++g) out.operand(g).store(to + g * plan.units * kSize);
-    }
+    for (int i = 0; i < kUnits * Cell::kGates; ++i) sides[i] = out.hidden_side(i / Cell::kGates, i % Cell::kGates);
+    if (seat.taken) ptx::store_shared(operand + team.operand_copy(round), as_operand<Math>(sides));
     team.give_operand(seat.tile);
+
     strand.store(p, step, out);
+    if constexpr (kFetchesLate) next = strand.fetch(p, max(step - 1, 0));
+    ready = strand.prepare(p, next);
+    if constexpr (!kFetchesLate) next = strand.fetch(p, max(step - 2, 0));
+    strand.prefetch(p, max(step - kPrefetchSteps, 0));
+    receive(round);
   }
-  if (steps > 0) receive(steps - 1);
   strand.finish(p);
   for (int step = steps; step < p.steps; ++step) strand.pad(p, step);
 }

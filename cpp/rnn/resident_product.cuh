@@ -2,180 +2,238 @@
 // A operand of mma.sync, and multiply each tile's operand by them in turn. They know no cell.
 #pragma once
 
-#include "rnn/resident_team.cuh"
+#include "rnn/mailbox.cuh"
+#include "rnn/resident_weights.cuh"
 
 namespace seqops::rnn {
 
-// Backward sums cross between blocks, so they travel in the compute type.
-template <class Math, bool kBackward>
-using SumElement = std::conditional_t<kBackward, typename Math::Element, float>;
-
-// Rewrites the weights as the fragments that each warp will hold:
-// [layer][block][warp][chunk][stack][2][lane], 16 bytes each.
-template <class Math>
-__global__ void pack_weights(const __grid_constant__ ResidentArguments arguments) {
-  using Element = typename Math::Element;
-  const Problem& p = arguments.problem;
-  const Plan& plan = arguments.plan;
-  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index >= plan.weight_bytes / 16) return;
-  uint32_t rest = index / 64;
-  const auto take = [&](uint32_t size) {
-    const uint32_t digit = rest % size;
-    rest /= size;
-    return int(digit);
-  };
-  const int lane = index % 32, half = index / 32 % 2, tile = take(plan.stack);
-  const int chunk = take(plan.warp_chunks), warp = take(plan.product_warps);
-  const int rank = take(plan.blocks), layer = rest;
-  const int pass = chunk / plan.chunks * plan.product_warps + warp;
-  const int first_word = (pass % plan.slices * plan.chunks + chunk % plan.chunks) * 16 + half * 8;
-  const StackOrder order(plan.stack, p.backward ? sizeof(Element) : 4);
-  const int width = p.gates() * p.units;
-  const Element* weights = static_cast<const Element*>(p.weights) + int64_t(layer) * p.units * width;
-
-  constexpr int kPerWord = 4 / sizeof(Element);
-  float values[4 * kPerWord];
-#pragma unroll
-  for (int i = 0; i < 4 * kPerWord; ++i) {
-    const int word = i / kPerWord;
-    const int m = pass / plan.slices * 16 * plan.stack + order.position(lane / 4, 2 * tile + word % 2);
-    const int k = (first_word + word / 2 * 4 + lane % 4) * kPerWord + i % kPerWord;
-    const int own = p.backward ? k : m, source = p.backward ? m : k;
-    const int gate = own / plan.units, unit = rank * plan.units + own % plan.units;
-    const bool real = gate < p.gates() && unit < p.units && source < p.units;
-    values[i] = real ? float(weights[int64_t(source) * width + gate * p.units + unit]) : 0.f;
-  }
-  as_operand<Math>(values).store(p.workspace + index * 16);
-}
-
-template <class Math, bool kBackward, int kStack>
+template <class Math, class Team, Holding kHeld>
 class ProductWarp {
-  using Sum = SumElement<Math, kBackward>;
-  static constexpr int kRun = StackOrder(kStack, sizeof(Sum)).run;
-  static constexpr int kHeld = kRegisterChunks / kStack;
-  // A lone tile sums its chunk's two halves apart, or each product would wait for the last.
+  static constexpr bool kBackward = Team::kBackward;
+  static constexpr Home kHome = Team::kHome;
+  static constexpr bool kFetchesH = kHome == Home::kGrid && !kBackward;
+  // Backward sums cross between blocks, so they travel in the compute type.
+  using Sum = std::conditional_t<kBackward, typename Math::Element, float>;
+  static constexpr int kStack = kHeld.stack, kRuns = StackOrder(kStack, sizeof(Sum)).runs();
+  static constexpr int kFragments = 2 * kStack;  // of a slot
+  static constexpr int kChunkStride = kBackward ? kChunkBytes : kTileRows * kChunkBytes;
+  // A lone piece sums its chunk's two halves apart, or each product would wait for the last.
   static constexpr int kChains = kStack == 1 ? 2 : kStack;
 
+  // Where a run of sums goes. The offset is negative if it goes nowhere.
+  struct Target {
+    int offset;
+    uint32_t block;  // the receiver's shared memory, in a cluster
+  };
+
  public:
-  __device__ ProductWarp(const Team<kBackward>& team, int warp) : team_(team), plan_(team.plan) {
-    const int lane = threadIdx.x % 32, slice = warp % plan_.slices;
-    chunks_ = ceil_div(max(plan_.passes - warp, 0), plan_.product_warps) * plan_.chunks;
+  __device__ ProductWarp(const Team& team, int warp) : team_(team), plan_(team.plan), warp_(warp) {
+    const int lane = threadIdx.x % 32, slots = plan_.passes * plan_.chunks;
     const int64_t owner = (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.product_warps + warp;
-    const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) +
-                          owner * plan_.warp_chunks * kStack * 64 + lane;
-#pragma unroll
-    for (int i = 0; i < 2 * kRegisterChunks; ++i) {
-      held_[i] = i < 2 * kStack * chunks_ ? packed[32 * i] : uint4{};
-    }
-    spilled_ = team.spilled_weights() + 16 * lane +
-               warp * max(plan_.warp_chunks - kHeld, 0) * kStack * kChunkWeightBytes;
-    uint4* spilled = reinterpret_cast<uint4*>(resident_shared + spilled_);
-#pragma unroll 4
-    for (int i = 2 * kRegisterChunks; i < 2 * kStack * chunks_; ++i) {
-      spilled[32 * (i - 2 * kRegisterChunks)] = packed[32 * i];
+    const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) + owner * slots * kFragments * 32 + lane;
+    if constexpr (kHeld.spills) {
+      spilled_ = ptx::kept(team.shared + plan_.spilled_start + warp * plan_.spilled_slots() * kStack * kChunkWeightBytes + 16 * lane);
+      for (int i = 0; i < plan_.spilled_slots() * kFragments; ++i) {
+        ptx::copy_async(spilled_ + 512 * i, packed + 32 * (kHeld.slots() * kFragments + i));
+      }
+      ptx::commit_copies();
     }
 
-    // Column n of the product is row n / 2 + n % 2 * 4 of the tile, so that a lane gets the sums
-    // of rows lane % 4 and lane % 4 + 4. Columns beyond the tile repeat its last row.
-    const int row = min(lane % 8 / 2 + lane % 2 * 4, plan_.rows - 1);
-    operand_offset_ = row * plan_.operand_stride + slice * plan_.chunks * kChunkBytes + lane / 8 * 16;
-    const int source = (kBackward ? team.rank * plan_.slices : 0) + slice;
-    sums_offset_ = (source * plan_.rows + lane % 4) * plan_.sums_stride;
-    first_position_ = warp / plan_.slices * 16 * kStack + lane / 4 * kRun;
-    pass_stride_ = plan_.product_warps / plan_.slices * 16 * kStack;
-    units_inverse_ = 0xffffffffu / plan_.units + 1;
+    // A lane gets the sums of two rows, one from each half of the tile, so that a tile of four rows
+    // needs only half the stores. Columns beyond the tile repeat one of its rows.
+    const int column = lane / 4, wanted = column % 2 ? upper_row(column / 2) : column / 2;
+    const int row = wanted < plan_.rows ? wanted : min(column / 2, plan_.rows - 1);
+    const int depth = warp % plan_.slices * plan_.chunks * kChunkBytes + lane % 4 * 16;
+    if constexpr (kFetchesH) {
+      const int row_bytes = plan_.blocks * plan_.units * int(sizeof(typename Math::Element));
+      posted_ = ptx::kept(team.place_in_h(row, depth));
+      packets_ = ptx::kept(min(ceil_div(max(row_bytes - depth, 0), kChunkBytes), plan_.chunks));
+      operand_ = ptx::kept(team.shared + warp * plan_.chunks * kChunkStride + 16 * lane);
+    } else {
+      operand_ = ptx::kept(team.shared + (kBackward ? row * plan_.operand_stride + depth : team.place_in_h(row, depth)));
+    }
+    const int row_stride = kBackward ? plan_.piece_bytes : plan_.sums_stride;
+    to_upper_ = ptx::kept(upper_row(lane % 4) < plan_.rows ? (upper_row(lane % 4) - lane % 4) * row_stride : 0);
+#pragma unroll
+    for (int pass = 0; pass < kHeld.passes; ++pass) find_targets(targets_[pass], pass);
+
+#pragma unroll
+    for (int i = 0; i < kHeld.slots() * kFragments; ++i) held_[i] = packed[32 * i];
+    ptx::await_copies<0>();
   }
 
   __device__ void run(int steps) const {
-    const bool cluster = plan_.home == Home::kCluster;
-    for (int round = 0; round < steps; ++round) {
-      for (int tile = 0; tile < plan_.tiles; ++tile) {
-        const uint32_t operand =
-            ptx::shared_address(resident_shared) + team_.operand(tile, round) + operand_offset_;
-        if (cluster && !kBackward) {
-          team_.await_crossing(tile, round);
-        } else {
-          team_.take_operand(tile);
-        }
-        multiply(operand, tile, round);
-        if (!(cluster && kBackward)) team_.give_sums(tile);
+#pragma unroll 1
+    for (int round = 0, tile = 0, turn = 0; round < steps; ++turn) {
+      const bool last = tile + 1 == plan_.tiles;
+      const int next_tile = last ? 0 : tile + 1, next_round = round + last;
+      const uint32_t operand = operand_ + team_.operand(kFetchesH ? 0 : tile) +
+                            team_.operand_copy(kFetchesH ? turn : round);
+      if constexpr (kFetchesH) {
+        fetch_h(tile, round, turn);
+        if (plan_.tiles > 1) prefetch_h(next_tile, next_round, turn + 1);
+      } else if constexpr (kHome == Home::kCluster && !kBackward) {
+        team_.await_crossing(tile, round);
+      } else {
+        team_.take_operand(tile);
       }
+      multiply(operand, tile, round);
+      if constexpr (kFetchesH) {
+        team_.take_sums(tile);  // A warp that needs no h of this block could run a round ahead.
+      } else if constexpr (kHome == Home::kBlock || !kBackward) {
+        team_.give_sums(tile);
+      }
+      tile = next_tile, round = next_round;
     }
+    if constexpr (kFetchesH) ptx::await_copies<0>();
   }
 
  private:
-  __device__ void multiply(uint32_t operand, int tile, int round) const {
-    float sum[kChains][4] = {};
-    int chunk = 0, position = first_position_;
-    uint4 b = ptx::load_matrices(operand);
-    const auto add_chunk = [&](const uint4* weights, int stride) {
-      chunk = chunk + 1 == plan_.chunks ? 0 : chunk + 1;
-      const uint4 next = ptx::load_matrices(operand + chunk * kChunkBytes);
+  // Its parity differs from the lower row's, which puts the two in different banks.
+  __device__ static int upper_row(int lower) { return 4 + (lower ^ 1); }
+
+  __device__ void find_targets(Target (&targets)[kRuns], int pass) const {
+    constexpr StackOrder kOrder(kStack, sizeof(Sum));
+    const int lane = threadIdx.x % 32, row = lane % 4, slice = warp_ % plan_.slices;
+    const int first = (pass * plan_.product_warps + warp_) / plan_.slices * 16 * kStack;
 #pragma unroll
-      for (int s = 0; s < kStack; ++s) Math::mma(sum[s], weights[2 * s * stride], b.x, b.y);
-#pragma unroll
-      for (int s = 0; s < kStack; ++s) {
-        Math::mma(sum[kStack == 1 ? 1 : s], weights[(2 * s + 1) * stride], b.z, b.w);
+    for (int run = 0; run < kRuns; ++run) {
+      const int position = first + kOrder.position(lane / 4, run * kOrder.longest);
+      const int rank = kBackward ? position / plan_.units : 0;
+      const int at = (position - rank * plan_.units) * int(sizeof(Sum)), within = at & (plan_.piece_bytes - 1);
+      int offset = kBackward ? (team_.rank * plan_.slices + slice) * plan_.sums_stride + (at - within) * plan_.rows + row * plan_.piece_bytes + within
+                             : (slice * plan_.rows + row) * plan_.sums_stride + at;
+      if (kHome == Home::kGrid) offset += rank * plan_.sums_bytes;
+      const bool real = position < plan_.extent && row < plan_.rows;
+      targets[run].offset = ptx::kept(real ? offset : -1);
+      if constexpr (kHome == Home::kCluster && kBackward) {
+        targets[run].block = ptx::kept(ptx::in_block(team_.shared, real ? rank : 0));
       }
-      b = next;
-      if (chunk == 0) {
-        emit(sum, position, tile, round);
-        position += pass_stride_;
+    }
+  }
+
+  // With several tiles, the next one's h is usually there already. This copy is only a guess.
+  __device__ void prefetch_h(int tile, int round, int turn) const {
+    const uint32_t to = operand_ + team_.operand(0) + team_.operand_copy(turn);
+    const char* from = team_.mailbox(tile, round) + posted_;
+#pragma unroll
+    for (int i = 0; i < (kHeld.spills ? plan_.chunks : kHeld.chunks); ++i) {
+      if (i < packets_) ptx::copy_async(to + i * kChunkStride, from + i * kChunkStride);
+    }
+    ptx::commit_copies();
+  }
+
+  // Each lane brings just the packets that it will multiply, so no barrier is needed.
+  __device__ void fetch_h(int tile, int round, int turn) const {
+    constexpr int kBatch = std::min(kHeld.chunks, 4);
+    const int chunks = kHeld.spills ? plan_.chunks : kHeld.chunks;
+    const uint32_t to = operand_ + team_.operand(0) + team_.operand_copy(turn);
+    uint32_t stale = 1;
+    if (plan_.tiles > 1 && turn > 0) {
+      ptx::await_copies<0>();
+      stale = 0;
+#pragma unroll
+      for (int i = 0; i < chunks; ++i) {
+        if (i < packets_) stale |= ptx::load_shared<uint32_t>(to + i * kChunkStride) ^ mailbox::tag_of(round);
+      }
+    }
+    if (stale & 1) {
+      const char* from = team_.mailbox(tile, round) + posted_;
+#pragma unroll 1
+      for (int first = 0; first < chunks; first += kBatch) {
+        WidePack<float> packets[kBatch];
+        mailbox::collect(packets, from + first * kChunkStride, kChunkStride, packets_ - first, round);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i < packets_) ptx::store_shared(to + (first + i) * kChunkStride, packets[i]);
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  // `weights(i)` gives the slot's fragment i.
+  template <class Weights>
+  __device__ static void add_chunk(float (&sum)[kChains][4], Weights weights, uint32_t operand) {
+    uint4 b = ptx::load_shared<uint4>(operand);
+    if (kFetchesH) b.x &= ~1u;
+#pragma unroll
+    for (int s = 0; s < kStack; ++s) Math::mma(sum[s], weights(2 * s), b.x, b.y);
+#pragma unroll
+    for (int s = 0; s < kStack; ++s) Math::mma(sum[kStack == 1 ? 1 : s], weights(2 * s + 1), b.z, b.w);
+  }
+
+  __device__ void multiply(uint32_t operand, int tile, int round) const {
+    uint32_t spilled = kHeld.spills ? spilled_ : 0;
+    const auto add_spilled = [&](float (&sum)[kChains][4], int chunk) {
+#pragma unroll 1
+      for (; chunk < plan_.chunks; ++chunk, spilled += 512 * kFragments) {
+        add_chunk(sum, [&](int i) { return ptx::load_shared<uint4>(spilled + 512 * i); }, operand + chunk * kChunkStride);
       }
     };
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (i >= chunks_) return;
-      add_chunk(held_ + 2 * kStack * i, 1);
+    for (int pass = 0; pass < kHeld.passes; ++pass) {
+      float sum[kChains][4] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < kHeld.chunks; ++chunk) {
+        add_chunk(sum, [&](int i) { return held_[(pass * kHeld.chunks + chunk) * kFragments + i]; }, operand + chunk * kChunkStride);
+      }
+      if constexpr (kHeld.spills) add_spilled(sum, kHeld.chunks);
+      emit(sum, targets_[pass], tile, round);
     }
+    if constexpr (kHeld.spills) {
 #pragma unroll 1
-    for (int i = 0; i < chunks_ - kHeld; ++i) {
-      add_chunk(reinterpret_cast<const uint4*>(resident_shared + spilled_) + 64 * kStack * i, 32);
-    }
-  }
-
-  // Sends a finished pass to the cells that own it, and clears the sums.
-  __device__ void emit(float (&sum)[kChains][4], int first_position, int tile, int round) const {
-#pragma unroll
-    for (int start = 0; start < 2 * kStack; start += kRun) {
-      const int position = first_position + StackOrder(kStack, sizeof(Sum)).position(0, start);
-      const int rank = kBackward ? __umulhi(position, units_inverse_) : 0;
-      const int offset = sums_offset_ + (position - rank * plan_.units) * int(sizeof(Sum));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float values[kRun];
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          const int word = (start + i) % 2 * 2 + half;
-          values[i] = sum[(start + i) / 2][word];
-          if constexpr (kStack == 1) values[i] += sum[1][word];
-        }
-        if (position < plan_.extent && threadIdx.x % 4 + 4 * half < plan_.rows) {
-          deliver(Pack<Sum, kRun>::of(values), rank, offset + 4 * half * plan_.sums_stride, tile, round);
-        }
+      for (int pass = kHeld.passes; pass < plan_.passes; ++pass) {
+        Target targets[kRuns];
+        find_targets(targets, pass);
+        float sum[kChains][4] = {};
+        add_spilled(sum, 0);
+        emit(sum, targets, tile, round);
       }
     }
-#pragma unroll
-    for (int s = 0; s < kChains; ++s) sum[s][0] = sum[s][1] = sum[s][2] = sum[s][3] = 0.f;
   }
 
-  __device__ void deliver(const Pack<Sum, kRun>& sums, int rank, int offset, int tile, int round) const {
-    if (kBackward && plan_.home == Home::kCluster) {
-      const uint32_t to = ptx::shared_address(resident_shared) + team_.sums(tile, round) + offset;
-      ptx::send(ptx::in_block(to, rank), sums.words, ptx::in_block(team_.byte_barrier(tile, round), rank));
-    } else if (kBackward && plan_.home == Home::kGrid) {
-      sums.store(team_.mailbox(tile, round) + (rank * plan_.sums_bytes + offset));
+  // Sends a finished pass to the cells that own it, from run kRun on.
+  template <int kRun = 0>
+  __device__ void emit(const float (&sum)[kChains][4], const Target (&targets)[kRuns], int tile, int round) const {
+    constexpr StackOrder kOrder(kStack, sizeof(Sum));
+    constexpr int kLength = kOrder.length(kRun), kStart = kRun * kOrder.longest;
+#pragma unroll
+    for (int upper = 0; upper < 2; ++upper) {
+      float values[kLength];
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        const int word = (kStart + i) % 2 * 2 + upper;
+        values[i] = sum[(kStart + i) / 2][word];
+        if constexpr (kStack == 1) values[i] += sum[1][word];
+      }
+      const Target target = targets[kRun];
+      deliver(values, target.offset >= 0 && (!upper || to_upper_), target.block, target.offset + upper * to_upper_, tile, round);
+    }
+    if constexpr (kRun + 1 < kRuns) emit<kRun + 1>(sum, targets, tile, round);
+  }
+
+  template <int kCount>
+  __device__ void deliver(float (&values)[kCount], bool real, uint32_t block, int offset, int tile, int round) const {
+    if constexpr (kBackward && kHome == Home::kGrid) values[0] = mailbox::spare_a_bit<Sum>(values[0]);
+    const auto sums = Pack<Sum, kCount>::of(values);
+    const int at = team_.sums(tile) + team_.sums_copy(round) + offset;
+    if constexpr (kBackward && kHome == Home::kGrid) {
+      if (real) mailbox::post(team_.mailbox(tile, round) + offset, sums, round);
+    } else if constexpr (kBackward && kHome == Home::kCluster) {
+      if (real) ptx::send(block + at, sums.words, block + team_.barrier_offset(tile, round));
     } else {
-      sums.store(resident_shared + team_.sums(tile, round) + offset);
+      if (real) ptx::store_shared(team_.shared + at, sums);
     }
   }
 
-  const Team<kBackward>& team_;
+  const Team& team_;
   const Plan& plan_;
-  uint4 held_[2 * kRegisterChunks];
-  int chunks_, spilled_, operand_offset_, sums_offset_, first_position_, pass_stride_;
-  uint32_t units_inverse_;
+  const int warp_;
+  uint4 held_[kHeld.slots() * kFragments];
+  Target targets_[kHeld.passes][kRuns];
+  int operand_, to_upper_, spilled_;
+  int posted_, packets_;  // a lane's first packet in a mailbox, and how many it has
 };
 
 }  // namespace seqops::rnn

@@ -7,39 +7,25 @@
 // everyone has answered round r + 1, and so has read round r. Two copies are therefore enough.
 #pragma once
 
-#include "rnn/plan.h"
+#include "rnn/resident.h"
 #include "rnn/strand.cuh"
 
 namespace seqops::rnn {
 
-struct ResidentArguments {
-  Problem problem;
-  Plan plan;
-  int first_team;  // of this launch
-};
-
-// The order of a stack's 16 * stack rows of weights. The lanes with one value of `lane / 4` hold
-// 2 * stack of the sums for a batch row, and these are made runs of consecutive units, so that
-// they leave as vectors.
-struct StackOrder {
-  int run;
-  __host__ __device__ constexpr StackOrder(int stack, int sum_bytes)
-      : run(2 * stack < 16 / sum_bytes ? 2 * stack : 16 / sum_bytes) {}
-  __host__ __device__ constexpr int position(int quad, int index) const {
-    return (index / run * 8 + quad) * run + index % run;
-  }
-};
-
 extern __shared__ __align__(128) char resident_shared[];
 
-template <bool kBackward>
+template <bool kBackward_, Home kHome_>
 struct Team {
+  static constexpr bool kBackward = kBackward_;
+  static constexpr Home kHome = kHome_;
   const Problem& problem;
   const Plan& plan;
   int rank, slot, layer, first_row;
+  uint32_t shared;  // the address of resident_shared
 
   __device__ explicit Team(const ResidentArguments& a) : problem(a.problem), plan(a.plan) {
-    rank = blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
+    rank = kHome == Home::kBlock ? 0 : blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
+    shared = ptx::kept(ptx::shared_address(resident_shared));
     const int team = a.first_team + slot;
     layer = team / plan.teams_per_layer;
     first_row = team % plan.teams_per_layer * plan.tiles * plan.rows;
@@ -55,15 +41,24 @@ struct Team {
     return __reduce_max_sync(ptx::kAllLanes, longest);
   }
 
-  // Offsets into shared memory.
-  __device__ int operand(int tile, int round) const {
-    return kBarrierBytes + tile * plan.tile_bytes + (round & 1) * plan.operand_bytes;
+  // Where byte `at` of a row's h lies in the forward operand. Narrow pieces rotate their rows, so
+  // that a chunk's load meets every bank once.
+  __device__ int place_in_h(int row, int at) const {
+    const int piece = at / plan.piece_bytes, turn = 2 * (at % kChunkBytes / plan.piece_bytes);
+    return (piece * kTileRows + (row + turn) % kTileRows) * plan.piece_bytes + at % plan.piece_bytes;
   }
-  __device__ int sums(int tile, int round) const {
-    const int copy = kBackward && plan.home == Home::kCluster ? round & 1 : 0;
-    return kBarrierBytes + tile * plan.tile_bytes + 2 * plan.operand_bytes + copy * plan.sums_bytes;
+
+  // The offset in shared memory of a tile's first copy, and from there to a round's.
+  __device__ int operand(int tile) const { return kBarrierBytes + 2 * tile * plan.operand_bytes; }
+  __device__ int operand_copy(int round) const {
+    return kHome == Home::kBlock ? 0 : (round & 1) * plan.operand_bytes;
   }
-  __device__ int spilled_weights() const { return kBarrierBytes + plan.tiles * plan.tile_bytes; }
+  __device__ int sums(int tile) const {
+    return plan.sums_start + (tile << doubles_sums(kHome, kBackward)) * plan.sums_bytes;
+  }
+  __device__ int sums_copy(int round) const {
+    return doubles_sums(kHome, kBackward) ? (round & 1) * plan.sums_bytes : 0;
+  }
 
   // Hand-overs inside the block use one named barrier per tile and channel.
   __device__ int parties() const { return 32 * plan.product_warps + plan.tile_threads; }
@@ -73,42 +68,18 @@ struct Team {
   __device__ void take_sums(int tile) const { ptx::barrier_sync(8 + tile, parties()); }
 
   // In a cluster, the crossing channel counts its bytes on one barrier per tile and copy.
+  __device__ static int barrier_offset(int tile, int round) { return 16 * tile + 8 * (round & 1); }
   __device__ uint32_t byte_barrier(int tile, int round) const {
-    return ptx::shared_address(resident_shared) + 16 * tile + 8 * (round & 1);
+    return shared + barrier_offset(tile, round);
   }
   __device__ void await_crossing(int tile, int round) const {
     ptx::await_bytes(byte_barrier(tile, round), round >> 1 & 1);
   }
 
-  // In a grid, the crossing channel goes through a mailbox in global memory.
+  // In a grid, it goes through a mailbox in global memory.
   __device__ char* mailbox(int tile, int round) const {
-    const int tiles = gridDim.x / plan.blocks * plan.tiles;
-    return problem.workspace + plan.weight_bytes + tiles * kCounterBytes +
+    return problem.workspace + plan.weight_bytes +
            (2 * (slot * plan.tiles + tile) + (round & 1)) * plan.mailbox_bytes;
-  }
-
-  // Announces that this block has written its part of the mailbox, waits for all others, and
-  // copies `bytes` from it to shared memory. The tile's cell threads all call this. They borrow
-  // the barrier of the sums, which the product warps cannot reach until the cells have answered.
-  __device__ void collect(int tile, int round, int thread, const char* from, int to,
-                          int bytes) const {
-    const int barrier = 8 + tile;
-    if (!kBackward) ptx::barrier_sync(barrier, plan.tile_threads);
-    if (thread == 0) {
-      uint32_t* counter = reinterpret_cast<uint32_t*>(problem.workspace + plan.weight_bytes +
-                                                      (slot * plan.tiles + tile) * kCounterBytes);
-      ptx::increment_releasing(counter);
-      const uint32_t target = uint32_t(round + 1) * plan.blocks;
-      while (int32_t(ptx::load_acquiring(counter) - target) < 0) {
-      }
-    }
-    ptx::barrier_sync(barrier, plan.tile_threads);
-    for (int at = 16 * thread; at < bytes; at += 16 * plan.tile_threads) {
-      ptx::copy_async(ptx::shared_address(resident_shared) + to + at, from + at);
-    }
-    ptx::commit_copies();
-    ptx::await_copies<0>();
-    if (kBackward) ptx::barrier_sync(barrier, plan.tile_threads);
   }
 };
 

@@ -23,19 +23,21 @@ class Track {
     const int group = layer / p.directions;
     direction_ = layer % p.directions;
     row_ = int64_t(group) * p.rows + (real ? row : 0);
-    origin_ = row_ * p.steps * p.directions + direction_;
-    length = real ? row_length(p, group, row) : 0;
+    origin_ = ptx::kept((row_ * p.steps * p.directions + direction_) * p.units + unit_);
+    length = ptx::kept(real ? row_length(p, group, row) : 0);
     backwards_ = p.reverse || direction_ == 1;
+    mirror_ = ptx::kept(backwards_ ? length - 1 : -1);
   }
 
-  __device__ int time(int step) const {
-    return backwards_ && step < length ? length - 1 - step : step;
-  }
+  __device__ uint32_t time(int step) const { return step <= mirror_ ? mirror_ - step : step; }
 
-  // Offsets into arrays with `count` vectors of H per step, or per row.
-  __device__ int64_t at(const Problem& p, int step, int count = 1) const {
-    return (origin_ + uint32_t(time(step) * p.directions)) * (count * p.units) + unit_;
+  // The strand's part of an array [G, B, T, D, H, kCount].
+  template <class Element, int kCount = 1>
+  __device__ Element* at(const Problem& p, const void* array, int step) const {
+    const int64_t index = origin_ + uint64_t(time(step)) * uint32_t(p.directions * p.units);
+    return static_cast<Element*>(const_cast<void*>(array)) + index * kCount;
   }
+  // The offset into an array [G, B, D, count, H].
   __device__ int64_t in_state(const Problem& p, int count = 1) const {
     return (row_ * p.directions + direction_) * (count * p.units) + unit_;
   }
@@ -43,11 +45,8 @@ class Track {
   // Whether the state is zeroed on its way from `step` to the next. Step -1 is the initial state.
   // Not a bool, so that nothing waits for the load here.
   __device__ uint32_t cut_after(const Problem& p, int step) const {
-    const int t = backwards_ ? length - 1 - step : step + 1;
-    return p.resets && t >= 0 && t < length ? p.resets[row_ * p.steps + t] : 0;
-  }
-  __device__ void prefetch_cut(const Problem& p, int step) const {
-    if (p.resets) ptx::prefetch_to_l2(p.resets + row_ * p.steps + time(step));
+    const uint32_t t = backwards_ ? mirror_ - step : step + 1;
+    return p.resets && t < length ? p.resets[row_ * p.steps + t] : 0;
   }
 
   template <int kBiases, int kUnits>
@@ -85,15 +84,16 @@ class Track {
 
  private:
   int unit_, direction_;
+  int mirror_;  // steps up to this one run against time
   int64_t row_, origin_;
   bool backwards_;
 };
 
-template <class Math, int kUnits>
-__device__ inline Pack<typename Math::Element, kUnits> as_operand(const float (&values)[kUnits]) {
-  auto pack = Pack<typename Math::Element, kUnits>::of(values);
+template <class Math, int kCount>
+__device__ inline Pack<typename Math::Element, kCount> as_operand(const float (&values)[kCount]) {
+  auto pack = Pack<typename Math::Element, kCount>::of(values);
 #pragma unroll
-  for (uint32_t& word : pack.words) word = Math::prepare(word);
+  for (auto& word : pack.words) word = Math::prepare(word);
   return pack;
 }
 
@@ -102,15 +102,16 @@ template <class Math, class Cell, int kUnits>
 class ForwardStrand {
  public:
   using Element = typename Math::Element;
-  using Packed = Pack<Element, kUnits>;
   static constexpr int kGates = Cell::kGates;
+  using Packed = Pack<Element, kUnits>;
+  using Gates = Pack<Element, kUnits * kGates>;
 
   struct Fetched {
-    Packed gates[kGates];
+    Gates gates;
     uint32_t cut;
   };
   struct Outputs {
-    Packed gates[kGates], extra, seen, y;
+    float gates[kUnits * kGates], extra[kUnits], seen[kUnits], y[kUnits];
   };
 
   __device__ ForwardStrand(const Problem& p, int layer, int row, int unit, bool wanted = true)
@@ -127,69 +128,54 @@ class ForwardStrand {
   __device__ void finish(const Problem& p) const { track.store_state(p, state_); }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    const Element* from = static_cast<const Element*>(p.gates_in) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) ptx::prefetch_to_l2(from + g * p.units);
-    track.prefetch_cut(p, step);
+    ptx::prefetch_to_l2(track.at<Element, kGates>(p, p.gates_in, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    Fetched in;
-    const Element* from = static_cast<const Element*>(p.gates_in) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) in.gates[g] = Packed::load(from + g * p.units);
-    in.cut = track.cut_after(p, step);
-    return in;
+    return {Gates::load(track.at<Element, kGates>(p, p.gates_in, step)), track.cut_after(p, step)};
   }
 
   // The h that the next step's product reads.
-  __device__ Packed operand() const {
-    float h[kUnits];
+  __device__ void read_h(float (&h)[kUnits]) const {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) h[u] = state_[u].h;
-    return as_operand<Math>(h);
   }
 
   __device__ Outputs advance(const Problem& p, int step, const Fetched& in,
-                             const float (&product)[kGates][kUnits]) {
+                             const float (&product)[kUnits * kGates]) {
     const bool active = step < track.length;
-    float gates[kGates][kUnits], extra[kUnits], seen[kUnits], y[kUnits];
+    Outputs out;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-      float x[kGates], hidden[kGates];
+      float x[kGates];
 #pragma unroll
-      for (int g = 0; g < kGates; ++g) x[g] = in.gates[g][u], hidden[g] = product[g][u];
+      for (int g = 0; g < kGates; ++g) x[g] = in.gates[u * kGates + g];
       State next = state_[u];
-      const auto saved = Cell::forward(p.options, x, hidden, bias_[u], next);
+      const auto saved = Cell::forward(p.options, x, product + u * kGates, bias_[u], next);
 #pragma unroll
-      for (int g = 0; g < kGates; ++g) gates[g][u] = saved.gates[g];
-      extra[u] = saved.extra, seen[u] = state_[u].h, y[u] = next.h;
+      for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
+      out.extra[u] = saved.extra, out.seen[u] = state_[u].h, out.y[u] = next.h;
       const State otherwise = active ? State{} : state_[u];
       state_[u] = active && !in.cut ? next : otherwise;
     }
-    Outputs out{{}, Packed::of(extra), Packed::of(seen), Packed::of(y)};
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) out.gates[g] = Packed::of(gates[g]);
     return out;
   }
 
+  // In the padding, what XLA reads is zero. The kernels never use the rest there.
   __device__ void store(const Problem& p, int step, const Outputs& out) const {
-    if (step >= track.length) return pad(p, step);
-    const int64_t at = track.at(p, step);
-    out.y.store(static_cast<Element*>(p.y) + at);
-    if (!p.gates_out) return;
-    out.seen.store(static_cast<Element*>(p.seen) + at);
-    if (Cell::kHasExtra) out.extra.store(static_cast<Element*>(p.extra_out) + at);
-    Element* to = static_cast<Element*>(p.gates_out) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) out.gates[g].store(to + g * p.units);
+    const bool active = step < track.length, saves = track.real && p.gates_out;
+    const Packed y = active ? Packed::of(out.y) : Packed{};
+    const Packed seen = active ? Packed::of(out.seen) : Packed{};
+    if (track.real) y.store(track.at<Element>(p, p.y, step));
+    if (saves) seen.store(track.at<Element>(p, p.seen, step));
+    if (saves && Cell::kHasExtra) store_as(track.at<Element>(p, p.extra_out, step), out.extra);
+    if (saves) store_as(track.at<Element, kGates>(p, p.gates_out, step), out.gates);
   }
 
-  // Zeroes a padded step of what XLA reads. The kernels never use the rest there.
   __device__ void pad(const Problem& p, int step) const {
     if (!track.real) return;
-    Packed{}.store(static_cast<Element*>(p.y) + track.at(p, step));
-    if (p.seen) Packed{}.store(static_cast<Element*>(p.seen) + track.at(p, step));
+    Packed{}.store(track.at<Element>(p, p.y, step));
+    if (p.seen) Packed{}.store(track.at<Element>(p, p.seen, step));
   }
 
   const Track track;
@@ -204,11 +190,13 @@ template <class Math, class Cell, int kUnits>
 class BackwardStrand {
  public:
   using Element = typename Math::Element;
-  using Packed = Pack<Element, kUnits>;
   static constexpr int kGates = Cell::kGates, kBiases = Cell::kBiases;
+  using Packed = Pack<Element, kUnits>;
+  using Gates = Pack<Element, kUnits * kGates>;
 
   struct Fetched {
-    Packed gates[kGates], extra, seen, y;
+    Gates gates;
+    Packed extra, seen, y;
     uint32_t cut;
   };
   struct Prepared {
@@ -217,10 +205,10 @@ class BackwardStrand {
     bool cut;
   };
   struct Outputs {
-    float sides[kBiases][kUnits];
+    float sides[kUnits][kBiases];
     // What a gate gives to the product for the step before.
-    __device__ Packed operand(int gate) const {
-      return as_operand<Math>(sides[Cell::hidden_side(gate)]);
+    __device__ float hidden_side(int unit, int gate) const {
+      return sides[unit][Cell::hidden_side(gate)];
     }
   };
 
@@ -254,25 +242,17 @@ class BackwardStrand {
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    const Element* from = static_cast<const Element*>(p.gates_in) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) ptx::prefetch_to_l2(from + g * p.units);
-    const int64_t at = track.at(p, step);
-    ptx::prefetch_to_l2(static_cast<const Element*>(p.y) + at);
-    if (Cell::kHasExtra) ptx::prefetch_to_l2(static_cast<const Element*>(p.extra_in) + at);
-    if (Cell::kReadsSeen) ptx::prefetch_to_l2(static_cast<const Element*>(p.seen) + at);
-    track.prefetch_cut(p, step);
+    ptx::prefetch_to_l2(track.at<Element, kGates>(p, p.gates_in, step));
+    ptx::prefetch_to_l2(track.at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) ptx::prefetch_to_l2(track.at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsSeen) ptx::prefetch_to_l2(track.at<Element>(p, p.seen, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    Fetched in{};
-    const Element* from = static_cast<const Element*>(p.gates_in) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) in.gates[g] = Packed::load(from + g * p.units);
-    const int64_t at = track.at(p, step);
-    in.y = Packed::load(static_cast<const Element*>(p.y) + at);
-    if (Cell::kHasExtra) in.extra = Packed::load(static_cast<const Element*>(p.extra_in) + at);
-    if (Cell::kReadsSeen) in.seen = Packed::load(static_cast<const Element*>(p.seen) + at);
+    Fetched in{Gates::load(track.at<Element, kGates>(p, p.gates_in, step))};
+    in.y = Packed::load(track.at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) in.extra = Packed::load(track.at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsSeen) in.seen = Packed::load(track.at<Element>(p, p.seen, step));
     in.cut = track.cut_after(p, step);
     return in;
   }
@@ -283,9 +263,10 @@ class BackwardStrand {
     for (int u = 0; u < kUnits; ++u) {
       Saved<kGates> saved;
 #pragma unroll
-      for (int g = 0; g < kGates; ++g) saved.gates[g] = in.gates[g][u];
+      for (int g = 0; g < kGates; ++g) saved.gates[g] = in.gates[u * kGates + g];
       saved.extra = in.extra[u];
       ready.slopes[u] = Cell::slopes(p.options, saved, in.seen[u], bias_[u]);
+      ptx::compute_now(ready.slopes[u]);
     }
     ready.y = in.y, ready.cut = in.cut;
     return ready;
@@ -303,27 +284,27 @@ class BackwardStrand {
     for (int u = 0; u < kUnits; ++u) {
       State d = ready.cut ? State{} : gradient_[u];
       d.h += ready.y[u];
-      float sides[kBiases];
-      Cell::backward(ready.slopes[u], d, sides);
+      Cell::backward(ready.slopes[u], d, out.sides[u]);
       gradient_[u] = active ? d : gradient_[u];
 #pragma unroll
-      for (int b = 0; b < kBiases; ++b) out.sides[b][u] = active ? sides[b] : 0.f;
+      for (float& side : out.sides[u]) side = active ? side : 0.f;
     }
     return out;
   }
 
   __device__ void store(const Problem& p, int step, const Outputs& out) {
+    float gates[kUnits * kGates], extra[kUnits];
 #pragma unroll
-    for (int b = 0; b < kBiases; ++b) {
+    for (int u = 0; u < kUnits; ++u) {
 #pragma unroll
-      for (int u = 0; u < kUnits; ++u) bias_gradient_[b][u] += out.sides[b][u];
+      for (int b = 0; b < kBiases; ++b) {
+        bias_gradient_[b][u] += out.sides[u][b];
+        (b < kGates ? gates[u * kGates + b] : extra[u]) = out.sides[u][b];
+      }
     }
-    if (!track.real) return;
-    Element* to = static_cast<Element*>(p.gates_out) + track.at(p, step, kGates);
-#pragma unroll
-    for (int g = 0; g < kGates; ++g) store_as(to + g * p.units, out.sides[g]);
+    if (track.real) store_as(track.at<Element, kGates>(p, p.gates_out, step), gates);
     if constexpr (kBiases > kGates) {
-      store_as(static_cast<Element*>(p.extra_out) + track.at(p, step), out.sides[kGates]);
+      if (track.real) store_as(track.at<Element>(p, p.extra_out, step), extra);
     }
   }
 

@@ -89,12 +89,19 @@ __global__ __launch_bounds__(kCellThreads) void streamed_cells_forward(
   } else {
     strand.resume(p);
     const auto in = strand.fetch(p, step);
-    float product[Cell::kGates][kStrand] = {};
+    float product[kStrand * Cell::kGates];
 #pragma unroll
-    for (int g = 0; g < Cell::kGates; ++g) place.add_sums(p, buffers, g * p.units, product[g]);
+    for (int g = 0; g < Cell::kGates; ++g) {
+      float sums[kStrand] = {};
+      place.add_sums(p, buffers, g * p.units, sums);
+#pragma unroll
+      for (int u = 0; u < kStrand; ++u) product[u * Cell::kGates + g] = sums[u];
+    }
     strand.store(p, step, strand.advance(p, step, in, product));
   }
-  strand.operand().store(place.operand<typename Math::Element>(p, buffers));
+  float h[kStrand];
+  strand.read_h(h);
+  as_operand<Math>(h).store(place.operand<typename Math::Element>(p, buffers));
   strand.finish(p);
 }
 
@@ -118,7 +125,10 @@ __global__ __launch_bounds__(kCellThreads) void streamed_cells_backward(
   const auto out = strand.retreat(step, strand.prepare(p, in));
 #pragma unroll
   for (int g = 0; g < Cell::kGates; ++g) {
-    out.operand(g).store(place.operand<typename Math::Element>(p, buffers) + g * p.units);
+    float sides[kStrand];
+#pragma unroll
+    for (int u = 0; u < kStrand; ++u) sides[u] = out.hidden_side(u, g);
+    as_operand<Math>(sides).store(place.operand<typename Math::Element>(p, buffers) + g * p.units);
   }
   strand.store(p, step, out);
   strand.suspend(p);

@@ -88,15 +88,21 @@ class Op:
             lambda call, arrays: reference(call.config, **arrays),
             lambda call, launch, arrays: forward(call.config, launch, arrays, False)[0],
         )
+        if backward is None and self_adjoint is None:
+            self._outer.differentiate_as(lambda call, varied, fixed: {})
+            return
+        self._forward_p = Primitive(
+            f"{name}_forward",
+            shared,
+            lambda call, s: results(call.config, s) | _tag(_SAVED, saved(call.config, s)),
+            self._forward_reference,
+            self._forward_cuda,
+        )
+        self._forward_p.differentiate_as(
+            lambda call, varied, fixed: self._outer.reference(call, varied | fixed)
+        )
         if backward is not None:
             self._backward = backward
-            self._forward_p = Primitive(
-                f"{name}_forward",
-                shared,
-                lambda call, s: results(call.config, s) | _tag(_SAVED, saved(call.config, s)),
-                self._forward_reference,
-                self._forward_cuda,
-            )
             self._backward_p = Primitive(
                 f"{name}_backward",
                 shared,
@@ -104,15 +110,9 @@ class Op:
                 self._backward_reference,
                 self._backward_cuda,
             )
-            self._forward_p.differentiate_as(
-                lambda call, varied, fixed: self._outer.reference(call, varied | fixed)
-            )
             self._backward_p.differentiate_as(
                 lambda call, varied, fixed: self._backward_p.reference(call, varied | fixed)
             )
-        elif self_adjoint is None:
-            self._outer.differentiate_as(lambda call, varied, fixed: {})
-            return
         with_vjp = jax.custom_vjp(
             lambda call, varied, fixed: self._outer(call, varied | fixed), nondiff_argnums=(0,)
         )
@@ -152,14 +152,14 @@ class Op:
     def _vjp_forward(self, call: Call, varied: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
         operands = varied | fixed
         if self._self_adjoint:
-            return self._outer(call, operands), fixed
+            return self._forward_p(call, operands), fixed
         outputs = self._forward_p(call, operands)
         return _untagged(outputs), operands | _tag(_SAVED, _untag(_SAVED, outputs))
 
     def _vjp_backward(self, call: Call, kept: Arrays, gradients: Arrays) -> tuple[Arrays, None]:
         if self._self_adjoint:
             (gradient,) = gradients.values()
-            (output,) = self._outer(call, kept | {self._self_adjoint: gradient}).values()
+            (output,) = self._forward_p(call, kept | {self._self_adjoint: gradient}).values()
             return {self._self_adjoint: output}, None
         return self._backward_p(call, kept | _tag(_GRADIENT, gradients)), None
 

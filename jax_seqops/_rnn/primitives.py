@@ -1,6 +1,7 @@
 """The recurrent layer as an op. The kernels run the recurrence; XLA runs the large products.
 
 The kernels need H to be a multiple of 8, so other sizes are padded with units that stay zero.
+In their sequences a unit's gates lie together, so `w_ih`'s columns are reordered to match.
 """
 
 import functools
@@ -54,9 +55,21 @@ class _Layer:
         dtype = self.dtype if dtype == self.dtype else jnp.float32
         return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=dtype)
 
+    def by_unit(self, x: jax.Array) -> jax.Array:
+        """Pads the last axis, and reorders it from `[n, H]` to `[H, n]`."""
+        x = self.pad(x).reshape(*x.shape[:-1], self.gates, self.units)
+        return jax.lax.collapse(x.swapaxes(-1, -2), x.ndim - 2)
+
+    def by_gate(self, x: jax.Array) -> jax.Array:
+        """Reorders the last axis from `[H, n]` to `[n, H]`."""
+        x = x.reshape(*x.shape[:-1], self.units, self.gates)
+        return jax.lax.collapse(x.swapaxes(-1, -2), x.ndim - 2)
+
     def w_ih(self) -> jax.Array:
-        """`[I, D*n*H]`, so that one product serves both directions."""
-        return jax.lax.collapse(self.pad(self.operands["w_ih"]).astype(self.dtype).swapaxes(0, 1), 1)
+        """`[I, D*H*n]`, so that one product serves both directions."""
+        w = self.by_unit(self.operands["w_ih"].astype(self.dtype)).swapaxes(0, 1)
+        # Fused into the product, the reordering would slow its loads.
+        return jax.lax.optimization_barrier(jax.lax.collapse(w, 1))
 
     def w_hh(self) -> jax.Array:
         return numerics.pad_axis(self.pad(self.operands["w_hh"]), 1, self.units).astype(self.dtype)
@@ -135,10 +148,10 @@ def _forward(
     if "w_ih" in operands:
         inputs = layer.product("bti,ik->btk", x, layer.w_ih(), layer.dtype)
     else:
-        inputs = jnp.tile(layer.pad(x), layer.directions * layer.gates)
+        inputs = jnp.tile(jnp.repeat(layer.pad(x), layer.gates, axis=2), layer.directions)
     inputs = inputs.reshape(layer.batch, *layer.sequence(layer.gates).shape)
     if "first_input" in operands:
-        first = layer.pad(operands["first_input"]).astype(layer.dtype)
+        first = layer.by_unit(operands["first_input"]).astype(layer.dtype)
         inputs = inputs.at[layer.first_steps()].add(first, unique_indices=True)
 
     wanted = _saved(config, operands) if save else {}
@@ -161,15 +174,15 @@ def _forward(
 def _input_gradients(layer: _Layer, d_gates: jax.Array) -> Arrays:
     x, lengths = layer.operands["x"], layer.operands.get("lengths")
     if "w_ih" not in layer.operands:
-        d_gates = d_gates.reshape(*x.shape[:2], layer.directions * layer.gates, layer.units)
-        return {"x": layer.trim(d_gates.sum(2, dtype=jnp.float32))}
+        d_gates = d_gates.reshape(*x.shape[:2], layer.directions, layer.units, layer.gates)
+        return {"x": layer.trim(d_gates.sum((2, 4), dtype=jnp.float32))}
     if not layer.config.zero_padded:
         x = numerics.zero_padding(x, lengths)
     flat = jax.lax.collapse(d_gates, 2)
     d_w = layer.product("bti,btk->ik", x, flat, layer.operands["w_ih"].dtype)
     d_w = d_w.reshape(x.shape[2], *d_gates.shape[2:]).swapaxes(0, 1)
     d_x = layer.product("btk,ik->bti", flat, layer.w_ih(), layer.dtype)
-    return {"x": d_x, "w_ih": layer.trim(d_w)}
+    return {"x": d_x, "w_ih": layer.trim(layer.by_gate(d_w))}
 
 
 def _backward(
@@ -194,7 +207,7 @@ def _backward(
     hidden_side = functools.partial(
         layer.product, "btdh,btdk->dhk", saved["seen"], dtype=operands["w_hh"].dtype
     )
-    d_w_hh = hidden_side(d_gates)
+    d_w_hh = layer.by_gate(hidden_side(d_gates))
     d_b_ih = d_b_hh = d_bias.sum(0)
     if gru:
         # The reset gate scales the candidate's hidden side, so that side has its own gradient.
@@ -206,7 +219,7 @@ def _backward(
     if d_c0 is not None:
         found["c0"] = d_c0
     if "first_input" in operands:
-        found["first_input"] = d_gates[layer.first_steps()]
+        found["first_input"] = layer.by_gate(d_gates[layer.first_steps()])
     return {name: layer.trim(x) for name, x in found.items()} | _input_gradients(layer, d_gates)
 
 

@@ -27,6 +27,15 @@ class Config:
     """Whether the padding of `x` is known to hold zeros, as a previous layer's output does."""
 
 
+@jax.custom_jvp
+def _sigmoid(x: jax.Array) -> jax.Array:
+    """JAX's own slope, `y * (1 - y)`, loses its digits in a gate near 1."""
+    return jax.nn.sigmoid(x)
+
+
+_sigmoid.defjvps(lambda tangent, y, x: tangent * (y * _sigmoid(-x)))
+
+
 def _product(config: Config, x: jax.Array, w: jax.Array) -> jax.Array:
     return jnp.matmul(x, w, precision=numerics.lax_precision(config.exact))
 
@@ -35,12 +44,12 @@ def _lstm_step(config: Config, w: Arrays, x: jax.Array, state: Arrays) -> Arrays
     i, f, g, o = jnp.split(x + _product(config, state["h"], w["w_hh"]) + w["b_hh"], 4, axis=-1)
     if "peephole" in w:
         i, f = i + w["peephole"][0:1] * state["c"], f + w["peephole"][1:2] * state["c"]
-    c = jax.nn.sigmoid(f) * state["c"] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    c = _sigmoid(f) * state["c"] + _sigmoid(i) * jnp.tanh(g)
     if config.cell_clip is not None:
         c = jnp.where(abs(c) > config.cell_clip, jnp.sign(c) * config.cell_clip, c)
     if "peephole" in w:
         o = o + w["peephole"][2:3] * c
-    h = jax.nn.sigmoid(o) * jnp.tanh(c)
+    h = _sigmoid(o) * jnp.tanh(c)
     return {"h": _product(config, h, w["w_proj"]) if "w_proj" in w else h, "c": c}
 
 
@@ -48,7 +57,7 @@ def _gru_step(config: Config, w: Arrays, x: jax.Array, state: Arrays) -> Arrays:
     h = state["h"]
     xr, xz, xn = jnp.split(x, 3, axis=-1)
     hr, hz, hn = jnp.split(_product(config, h, w["w_hh"]) + w["b_hh"], 3, axis=-1)
-    r, z = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
+    r, z = _sigmoid(xr + hr), _sigmoid(xz + hz)
     if config.reset_after:
         n = jnp.tanh(xn + r * hn)
     else:

@@ -1,0 +1,48 @@
+// How the blocks of a grid pass data through L2 in one trip, with no flag or fence to wait for.
+//
+// Data moves in atomic packets of 16 bytes. A packet's first element gives up its lowest bit for
+// a tag, which flips each time that a mailbox is used again. A reader polls until it sees the tag
+// of its round. Mailboxes start as zeros, and each serves every other round.
+#pragma once
+
+#include "common/math.cuh"
+
+namespace seqops::rnn::mailbox {
+
+__device__ inline uint32_t tag_of(int round) { return ~round >> 1 & 1; }
+
+// Rounds `x` so that as an Element it has no need of its lowest bit.
+template <class Element>
+__device__ inline float spare_a_bit(float x) {
+  if constexpr (sizeof(Element) == 4) return x;
+  constexpr int kKept = std::is_same_v<Element, __half> ? 9 : 6;
+  const float raised = fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000u), 0.5f / (1 << kKept), x);
+  return __uint_as_float(__float_as_uint(raised) & ~0u << (23 - kKept));
+}
+
+template <class Packet>
+__device__ inline void post(char* to, Packet packet, int round) {
+  packet.words[0] = packet.words[0] & ~1u | tag_of(round);
+  ptx::store_atomically(to, packet.words);
+}
+
+// Waits for the first `count` of `packets`, which lie `stride` apart. They keep their tags, and the
+// others become zeros with a tag.
+template <class Packet, int kMost>
+__device__ inline void collect(Packet (&packets)[kMost], const char* from, int stride, int count, int round) {
+  const uint32_t tag = tag_of(round);
+#pragma unroll
+  for (int i = 0; i < kMost; ++i) packets[i] = {{tag ^ (i < count)}};
+  uint32_t missing;
+  do {
+    missing = 0;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if ((packets[i].words[0] ^ tag) & 1) ptx::load_atomically(packets[i].words, from + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;
+  } while (missing & 1);
+}
+
+}  // namespace seqops::rnn::mailbox
