@@ -6,6 +6,8 @@ import json
 import os
 import pathlib
 import subprocess
+import sys
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -82,6 +84,11 @@ def main() -> None:
     results = json.loads(output.read_text()) if arguments.resume and output.exists() else {}
     trials, measured_on = select(arguments, results), environment(arguments.commit)
 
+    start = time.perf_counter()
+
+    def report(done: str) -> None:
+        print(f"{time.perf_counter() - start:.0f} s: {done}", file=sys.stderr)
+
     # Compiling takes most of the time, and must be over before anything is timed.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(Trial.load, trials))
@@ -89,12 +96,15 @@ def main() -> None:
         for job in jobs:
             job.result()
 
+    report(f"compiled {len(jobs)} contenders")
+
     output.parent.mkdir(parents=True, exist_ok=True)
     while trials:
         trial = trials.pop(0)
         name = f"{trial.suite}/{trial.case.name}"
         results[name] = measured_on | {"rows": trial.run(arguments.kernels)}
         output.write_text(json.dumps(results, indent=1))
+        report(name)
     print(tables.overview(results))
     if any(r["library"] == OURS and "failure" in r for c in results.values() for r in c["rows"]):
         raise SystemExit("some of our results failed")

@@ -14,6 +14,9 @@
   X(ctc_align)             \
   X(conv_dense)            \
   X(conv_dense_weights)    \
+  X(conv_depthwise) \
+  X(conv_depthwise_weights) \
+  X(conv_windows) \
   X(dropout)
 
 #define SEQOPS_DECLARE(name) XLA_FFI_DECLARE_HANDLER_SYMBOL(seqops_##name);

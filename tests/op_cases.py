@@ -65,6 +65,7 @@ CASES = {
     "lstm": Case(_recurrent, lambda seed: weights("lstm", 8, 5, seed, bidirectional=True), _RNN),
     "gru": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed), _RNN),
     "conv": Case(*_convolution(1), ("conv_dense", "conv_dense", "conv_dense_weights")),
+    "depthwise": Case(*_convolution(8), ("conv_depthwise", "conv_depthwise_weights")),
     "ctc": Case(_ctc, _scale, ("ctc_backward", "ctc_forward")),
     "dropout": Case(_dropout, _scale, ("dropout", "dropout")),
 }

@@ -30,6 +30,8 @@ SHAPES = {
     "depthwise": (130, 130, 130, 31, {"groups": 130, "padding": (15, 15)}),
     "depthwise causal": (65, 64, 64, 4, {"groups": 64, "padding": (3, 0), "activation": "silu"}),
     "depthwise strided": (65, 7, 7, 5, {"groups": 7, "stride": 2, "dilation": 3, "padding": (2, 9)}),
+    "depthwise wide stride": (200, 12, 12, 20, {"groups": 12, "stride": 2, "padding": (3, 1)}),
+    "stereo": (90, 2, 20, 5, {"stride": 2, "dilation": 3, "padding": (4, 1), "activation": "gelu"}),
     "depthwise multiplier": (33, 6, 18, 3, {"groups": 6}),
 }
 
@@ -148,7 +150,7 @@ def stream_in_numpy(x, kernel, bias, state, lengths, resets, **options):
 
 
 @pytest.mark.parametrize("with_state", [False, True])
-@pytest.mark.parametrize("steps, channels, groups", [(63, 3, 3), (65, 7, 1), (129, 130, 130), (20, 16, 2)])
+@pytest.mark.parametrize("steps, channels, groups", [(63, 3, 3), (65, 7, 1), (129, 130, 130), (20, 16, 2), (30, 8, 8), (30, 2, 1)])
 def test_causal_with_resets(primitives, steps, channels, groups, with_state):
     x, kernel, bias = arguments(steps, channels, channels, 4, groups)
     state, lengths = normal(4, 4, 6, channels) * with_state, ragged(steps)

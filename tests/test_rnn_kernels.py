@@ -1,10 +1,11 @@
 """Each recurrent kernel and each of its variants, forced; and the planner, which needs no GPU."""
 
+import contextlib
 import itertools
 
 import jax
 import pytest
-from rnn_cases import CELLS, check_layer, weights
+from rnn_cases import CELLS, check_layer, random_masks, run, weights
 from support import FORMATS, assert_close, normal, random_cotangents, with_gradients
 
 import jax_seqops as so
@@ -30,14 +31,46 @@ def test_every_home(home, cell, format):
         assert_close(infer(), outputs, FORMATS[format][2])
 
 
+def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):
+    return extension.kernels().rnn_plan(cell, format, backward, (1, batch, 500, 1, hidden), **device, **fixed)
+
+
+def variants(home, backward, format):
+    """A small layer for each way that the product warps can hold their weights in `home`."""
+    for holding in range(1, extension.kernels().rnn_holdings + 1):
+        fixed = {"home": home, "holding": holding, "strand": (2, 4, 1)[holding % (2 if home == "grid" else 3)]}
+        cells = ["lstm", "gru", "rnn"][holding // 3 % 3 :] + ["lstm", "gru"]
+        for cell, hidden in itertools.product(cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)):
+            with contextlib.suppress(RuntimeError):
+                plan(HOPPER, hidden, 37, backward, cell, format, **fixed)
+                yield cell, hidden, {f"rnn_{name}": value for name, value in fixed.items()}
+                break
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["highest", "bfloat16"])
+@pytest.mark.parametrize("format", ["bfloat16", "float32"])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("home", ["block", "cluster", "grid"])
-@pytest.mark.parametrize("stack, slices, strand, tiles, rows", [(1, 1, 2, 1, 3), (2, 2, 4, 2, 5), (4, 1, 4, 1, 8)])
-def test_resident_variants(home, format, stack, slices, strand, tiles, rows):
-    forced = {"stack": stack, "slices": slices, "strand": strand, "tiles": tiles, "rows": rows}
-    with override(rnn_home=home, **{f"rnn_{name}": value for name, value in forced.items()}):
-        check_layer("cuda", format, "lstm", 23, 7, 48)
+def test_resident_variants_agree_with_the_streamed_kernel(home, direction, format):
+    masks, (dtype, _, _, tolerance) = random_masks(37, 7), FORMATS[format]
+    chosen = list(variants(home, direction == "backward", 2 * (format == "float32")))
+    assert len(chosen) >= 6
+
+    def both_ways(params, x, fixed):
+        with override(**fixed):
+            y, pull_back = jax.vjp(lambda x: run(params, x, implementation="cuda", **masks)[0], x)
+            return y, pull_back(x)
+
+    @jax.jit
+    def run_all(layers):
+        return [
+            (both_ways(*layer, fixed | {"rnn_pass": direction}), both_ways(*layer, {"rnn_home": "streamed"}))
+            for layer, (*_, fixed) in zip(layers, chosen, strict=True)
+        ]
+
+    layers = [(weights(cell, h, h, skip_input=True), normal(0, 37, 7, h, dtype=dtype)) for cell, h, _ in chosen]
+    found = dict(zip(map(str, chosen), run_all(layers), strict=True))
+    assert_close(*({name: pair[i] for name, pair in found.items()} for i in (0, 1)), tolerance)
 
 
 @pytest.mark.gpu
@@ -79,10 +112,6 @@ def test_groups_of_weights(home):
     cotangents = random_cotangents(layer("xla"), args)
     with override(rnn_home=home):
         assert_close(*(with_gradients(layer(i), args, cotangents) for i in ("cuda", "xla")), 3e-5)
-
-
-def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0):
-    return extension.kernels().rnn_plan(cell, format, backward, (1, batch, 500, 1, hidden), **device)
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -54,6 +54,11 @@ struct alignas(access_bytes(sizeof(T) * kCount)) Pack {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
     }
   }
+
+  __device__ void unpack(float (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = (*this)[i];
+  }
 };
 
 // Elements in the widest access, 16 bytes.
@@ -70,9 +75,7 @@ __device__ inline void store_as(T* to, const float (&values)[kCount]) {
 
 template <class T, int kCount>
 __device__ inline void load_into(float (&values)[kCount], const T* from) {
-  const auto pack = Pack<T, kCount>::load(from);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = pack[i];
+  Pack<T, kCount>::load(from).unpack(values);
 }
 
 }  // namespace seqops

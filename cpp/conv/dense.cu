@@ -49,34 +49,38 @@ struct Tiling {
   int row_tiles, column_tiles, phases, common_factor;
 };
 
-template <class Stage, class Element, bool kTransposed>
+// kStarts is for a transposed pass with starts, whose bounds differ from tap to tap.
+template <class Stage, class Element, bool kTransposed, bool kStarts>
 struct WindowSource {
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
-  const Element* band;
-  // For each of the thread's rows: its example, the first position read, and the valid ones.
-  int example[Stage::kCopies], position[Stage::kCopies], begin[Stage::kCopies], end[Stage::kCopies];
+  // For each of the thread's rows: where its first tap reads, how far that lies past the first
+  // valid position, and how many positions are valid.
+  const Element* origin[Stage::kCopies];
+  int position[Stage::kCopies];
+  uint32_t valid[Stage::kCopies];
+  const int32_t* starts[kStarts ? Stage::kCopies : 1];
+  int written[kStarts ? Stage::kCopies : 1];
 
-  __device__ void locate(int copy, int64_t group_row, int q, bool real) {
+  __device__ void locate(int copy, const Element* band, int64_t group_row, int q, bool real) {
     const Side& read = kTransposed ? p.far : p.near;
-    example[copy] = group_row;
-    position[copy] = q * walk.read_step + walk.read_offset;
-    end[copy] = real ? read.length(group_row) : 0;
-    if constexpr (kTransposed) {
-      begin[copy] = q * walk.write_step + walk.write_offset;  // to compare with each far start
-    } else {
-      begin[copy] = real && p.starts ? max(p.starts[group_row * p.far.steps + q], 0) : 0;
+    const int first = q * walk.read_step + walk.read_offset;
+    const int begin = !kTransposed && real && p.starts ? max(p.starts[group_row * p.far.steps + q], 0) : 0;
+    origin[copy] = band + (group_row * read.steps + first) * read.channels;
+    position[copy] = first - begin;
+    valid[copy] = real ? max(read.length(group_row) - begin, 0) : 0;
+    if constexpr (kStarts) {
+      starts[copy] = p.starts + group_row * read.steps + first;
+      written[copy] = q * walk.write_step + walk.write_offset;
     }
   }
 
-  __device__ const Element* at(int copy) const {
-    const Side& read = kTransposed ? p.far : p.near;
-    const int t = position[copy] + cursor.tap * walk.read_per_tap;
-    const int64_t step = int64_t(example[copy]) * read.steps + t;
-    bool inside = cursor.tap < walk.taps && t >= (kTransposed ? 0 : begin[copy]) && t < end[copy];
-    if (kTransposed && p.starts && inside) inside = begin[copy] >= p.starts[step];
-    return inside ? band + step * read.channels + cursor.channel : nullptr;
+  __device__ Copy at(int copy) const {
+    const int shift = cursor.tap * walk.read_per_tap;
+    bool inside = cursor.tap < walk.taps && uint32_t(position[copy] + shift) < valid[copy];
+    if constexpr (kStarts) inside = inside && written[copy] >= starts[copy][shift];
+    return {origin[copy] + (int64_t(shift) * (kTransposed ? p.far : p.near).channels + cursor.channel), inside};
   }
   __device__ void next() { cursor.next(); }
 };
@@ -90,23 +94,22 @@ struct TransposedWeightSource {
   const Element* band;
   int first_column, columns;
 
-  __device__ const Element* at(int copy) const {
+  __device__ Copy at(int copy) const {
     const int column = first_column + Stage::line(copy);
-    const int64_t line = int64_t(walk.first_tap + cursor.tap * walk.tap_step) * columns + column;
-    return cursor.tap < walk.taps && column < columns ? band + line * p.far.channels + cursor.channel : nullptr;
+    const int line = (walk.first_tap + cursor.tap * walk.tap_step) * columns + column;
+    return {band + int64_t(line) * p.far.channels + cursor.channel, cursor.tap < walk.taps && column < columns};
   }
   __device__ void next() { cursor.next(); }
 };
 
 template <class Math, bool kTransposed, int kColumns>
-using DenseProduct = TileProduct<Math, 128, kColumns, kColumns == 128 ? 2 : 4, kColumns == 128 ? 4 : 1,
+using DenseProduct = TileProduct<Math, 128, kColumns,
                                  Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
 
-template <class Product, bool kTransposed>
-__global__ __launch_bounds__(Product::kThreads, 2) void dense_convolution(
+template <class Product, bool kTransposed, bool kStarts>
+__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_convolution(
     const __grid_constant__ Problem p, const __grid_constant__ Pass pass, const Tiling tiling) {
   using Element = typename Product::Element;
-  extern __shared__ __align__(16) char shared[];
   const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
   const int depth_channels = read.channels / p.bands, columns = write.channels / p.bands;
   Digits digits{blockIdx.x};
@@ -114,19 +117,20 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_convolution(
   const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Product::kM;
   const int band = digits.take(p.bands), group = digits.rest;
   const Walk walk = kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
-  const int first_example = first_row / tiling.per_example, first_q = first_row % tiling.per_example;
+  const int first_example = first_row >> 32 ? first_row / tiling.per_example : uint32_t(first_row) / tiling.per_example;
+  const int first_q = first_row - int64_t(first_example) * tiling.per_example;
   const auto place = [&](int m) {
     const uint32_t q = first_q + m;
+    if (q < tiling.per_example) return int2{first_example, int(q)};
     return int2{first_example + int(q / tiling.per_example), int(q % tiling.per_example)};
   };
 
   const Cursor cursor(Product::A::column(), depth_channels, Product::kDepth);
-  WindowSource<typename Product::A, Element, kTransposed> windows{
-      p, walk, cursor, static_cast<const Element*>(read.data) + band * depth_channels};
+  WindowSource<typename Product::A, Element, kTransposed, kStarts> windows{p, walk, cursor};
 #pragma unroll
   for (int copy = 0; copy < Product::A::kCopies; ++copy) {
     const auto [example, q] = place(Product::A::line(copy));
-    windows.locate(copy, int64_t(group) * p.rows + example, q, example < p.rows);
+    windows.locate(copy, static_cast<const Element*>(read.data) + band * depth_channels, int64_t(group) * p.rows + example, q, example < p.rows);
   }
   const int depth = walk.taps * depth_channels, stages = ceil_div(depth, Product::kDepth);
   const Element* weights = static_cast<const Element*>(pass.weights) +
@@ -135,10 +139,10 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_convolution(
   const float* tile;
   if constexpr (kTransposed) {
     const TransposedWeightSource<typename Product::B, Element> source{p, walk, cursor, weights, first_column, columns};
-    tile = Product::run(shared, stages, windows, source, weights);
+    tile = Product::run(stages, windows, source);
   } else {
     const MatrixSource<typename Product::B, Element> source{weights, p.far.channels, first_column, columns, 0, depth};
-    tile = Product::run(shared, stages, windows, source, weights);
+    tile = Product::run(stages, windows, source);
   }
 
   constexpr int kWidth = kWide<Element>, kPerRow = Product::kN / kWidth;
@@ -146,21 +150,28 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_convolution(
   if (first_column + n >= columns) return;
   float bias[kWidth] = {};
   if (pass.bias) load_into(bias, pass.bias + int64_t(group) * write.channels + channel);
+  constexpr int kRowsAtOnce = Product::kThreads / kPerRow;
+  auto [example, q] = place(threadIdx.x / kPerRow);
 #pragma unroll 1
-  for (int m = threadIdx.x / kPerRow; m < Product::kM; m += Product::kThreads / kPerRow) {
-    const auto [example, q] = place(m);
+  for (int m = threadIdx.x / kPerRow; m < Product::kM && example < p.rows;) {
+    const int64_t row = int64_t(group) * p.rows + example;
+    const int length = write.length(row);
+    const int64_t origin = row * write.steps * write.channels + channel;
+#pragma unroll 2
+    for (; m < Product::kM && q < tiling.per_example; m += kRowsAtOnce, q += kRowsAtOnce) {
     const int t = q * walk.write_step + walk.write_offset;
-    if (example >= p.rows || t >= write.steps) continue;
+    if (t >= write.steps) continue;
     float sums[kWidth];
     load_into(sums, tile + m * Product::kSumStride + n);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums[i] += bias[i];
-    const int64_t row = int64_t(group) * p.rows + example;
-    finish<Element>(pass, write.data, (row * write.steps + t) * write.channels + channel, t < write.length(row), sums);
+    finish<Element>(pass, write.data, origin + int64_t(t) * write.channels, t < length, sums);
+    }
+    while (q >= tiling.per_example) q -= tiling.per_example, ++example;
   }
 }
 
-template <class Product, bool kTransposed>
+template <class Product, bool kTransposed, bool kStarts = false>
 void launch_dense(const Problem& p, const Pass& pass, cudaStream_t stream) {
   const Side& write = kTransposed ? p.near : p.far;
   Tiling tiling{};
@@ -170,13 +181,15 @@ void launch_dense(const Problem& p, const Pass& pass, cudaStream_t stream) {
   tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, Product::kM));
   tiling.column_tiles = ceil_div(write.channels / p.bands, Product::kN);
   const int64_t blocks = int64_t(p.groups) * p.bands * tiling.row_tiles * tiling.phases * tiling.column_tiles;
-  launch(dense_convolution<Product, kTransposed>, {grid_size(blocks), Product::kThreads, Product::kSharedBytes},
+  launch(dense_convolution<Product, kTransposed, kStarts>, {grid_size(blocks), Product::kThreads, Product::kSharedBytes},
          stream, p, pass, tiling);
 }
 
 template <class Math, bool kTransposed>
 void choose_tile(const Problem& p, const Pass& pass, cudaStream_t stream) {
-  if ((kTransposed ? p.near : p.far).channels / p.bands > 64) {
+  if (kTransposed && p.starts) {
+    launch_dense<DenseProduct<Math, true, 64>, true, true>(p, pass, stream);
+  } else if ((kTransposed ? p.near : p.far).channels / p.bands > 64) {
     launch_dense<DenseProduct<Math, kTransposed, 128>, kTransposed>(p, pass, stream);
   } else {
     launch_dense<DenseProduct<Math, kTransposed, 64>, kTransposed>(p, pass, stream);

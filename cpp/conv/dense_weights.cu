@@ -18,29 +18,38 @@ __device__ const Element* ones() {
 }
 
 // One side's elements for the far positions of a stage. No stage spans two examples.
-template <class Stage, class Element, bool kNear>
+template <class Stage, class Element, bool kNear, bool kStarts>
 struct PositionSource {
   const Problem& p;
   const Element* channel;  // null for a row or column outside the product
   bool reads_ones;
   int offset;  // of the thread's tap
   int64_t row, last_row;
-  int first, far_length, near_length;
+  int first;
+  // Of the example: what far position 0 reads, the step from there, and the far positions that read.
+  const Element* origin;
+  int64_t step;
+  int begin;
+  uint32_t count;
 
   __device__ void enter() {
-    far_length = row <= last_row ? p.far.length(row) : 0;
-    near_length = row <= last_row ? p.near.length(row) : 0;
+    const Side& side = kNear ? p.near : p.far;
+    int end = channel && row <= last_row ? p.far.length(row) : 0;
+    begin = 0;
+    if (kNear && !reads_ones && end > 0) {
+      begin = ceil_div(max(-offset, 0), p.stride);
+      end = min(end, ceil_div(max(p.near.length(row) - offset, 0), p.stride));
+    }
+    count = max(end - begin, 0);
+    origin = reads_ones ? channel : channel + (row * side.steps + offset) * side.channels;
+    step = reads_ones ? 0 : int64_t(kNear ? p.stride : 1) * side.channels;
   }
 
-  __device__ const Element* at(int copy) const {
-    const int t = first + Stage::line(copy);
-    if (!channel || t >= far_length) return nullptr;
-    if constexpr (!kNear) return channel + (row * p.far.steps + t) * p.far.channels;
-    if (reads_ones) return channel;
-    const int position = t * p.stride + offset;
-    const int begin = p.starts ? max(p.starts[row * p.far.steps + t], 0) : 0;
-    const bool inside = position >= begin && position < near_length;
-    return inside ? channel + (row * p.near.steps + position) * p.near.channels : nullptr;
+  __device__ Copy at(int copy) const {
+    const int t = first + Stage::line(0), further = copy * Stage::kLinesPerPass;
+    bool inside = uint32_t(t + further - begin) < count;
+    if constexpr (kStarts) inside = inside && (reads_ones || t + further + offset >= p.starts[row * p.far.steps + t + further]);
+    return {origin + t * step + further * step, inside};
   }
 
   __device__ void next() {
@@ -50,14 +59,13 @@ struct PositionSource {
 };
 
 template <class Math, int kColumns>
-using WeightProduct = TileProduct<Math, 128, kColumns, kColumns == 128 ? 2 : 4, kColumns == 128 ? 4 : 1,
+using WeightProduct = TileProduct<Math, 128, kColumns,
                                   Along::kExtent, Along::kExtent>;
 
-template <class Product>
-__global__ __launch_bounds__(Product::kThreads, 2) void dense_weight_gradient(
+template <class Product, bool kStarts>
+__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_weight_gradient(
     const __grid_constant__ Problem p, const WeightSums sums) {
   using Element = typename Product::Element;
-  extern __shared__ __align__(16) char shared[];
   const int near_channels = p.near.channels / p.bands, columns = p.far.channels / p.bands;
   const int weight_rows = p.taps * near_channels;
   Digits digits{blockIdx.x};
@@ -76,37 +84,38 @@ __global__ __launch_bounds__(Product::kThreads, 2) void dense_weight_gradient(
   const int m = first_row + Product::A::column(), n = first_column + Product::B::column();
   const Element* near = static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
   const Element* far = static_cast<const Element*>(p.far.data) + band * columns + n;
-  PositionSource<typename Product::A, Element, true> a{
+  PositionSource<typename Product::A, Element, true, kStarts> a{
       p, m < weight_rows ? near : m == weight_rows ? ones<Element>() : nullptr, m == weight_rows,
       m / near_channels * p.dilation - p.padding, row, last_row, first};
-  PositionSource<typename Product::B, Element, false> b{p, n < columns ? far : nullptr, false, 0, row, last_row, first};
+  PositionSource<typename Product::B, Element, false, false> b{p, n < columns ? far : nullptr, false, 0, row, last_row, first};
   a.enter(), b.enter();
-  const float* tile = Product::run(shared, stages, a, b, kOnes);
+  const float* tile = Product::run(stages, a, b);
 
   const int64_t part = int64_t(group) * sums.slices + slice;
   for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
     const int line = first_row + i / Product::kN, column = first_column + i % Product::kN;
     if (line > weight_rows || column >= columns) continue;
-    float* to = line < weight_rows ? sums.weights + (part * weight_rows + line) * p.far.channels
-                                   : sums.bias + part * p.far.channels;
+    float* to = sums.data + (part * (weight_rows + 1) + line) * p.far.channels;
     WidePack<float>::load(tile + i / Product::kN * Product::kSumStride + i % Product::kN)
         .store(to + band * columns + column);
   }
 }
 
-template <class Product>
+template <class Product, bool kStarts = false>
 void launch_weights(const Problem& p, const WeightSums& sums, cudaStream_t stream) {
   const int64_t tiles = int64_t(p.taps * (p.near.channels / p.bands) / Product::kM + 1) *
                         ceil_div(p.far.channels / p.bands, Product::kN);
   const unsigned blocks = grid_size(tiles * p.bands * sums.slices * p.groups);
-  launch(dense_weight_gradient<Product>, {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
+  launch(dense_weight_gradient<Product, kStarts>, {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
 }
 
 }  // namespace
 
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream) {
   with_math(problem.format, [&]<class Math>(Math) {
-    if (problem.far.channels / problem.bands > 64) {
+    if (problem.starts) {
+      launch_weights<WeightProduct<Math, 64>, true>(problem, sums, stream);
+    } else if (problem.far.channels / problem.bands > 64) {
       launch_weights<WeightProduct<Math, 128>>(problem, sums, stream);
     } else {
       launch_weights<WeightProduct<Math, 64>>(problem, sums, stream);

@@ -40,15 +40,21 @@ void run_pass(const Call& call) {
   kRun(pass.transposed ? read_problem(call, written, read) : read_problem(call, read, written), pass, call.stream);
 }
 
-template <void (*kRun)(const Problem&, const WeightSums&, cudaStream_t)>
-void sum_weights(const Call& call) {
-  const Tensor weights = call.result(0);
-  kRun(read_problem(call, call.operand(0), call.operand(4)),
-       {int(weights.size(0)), weights.data<float>(), call.result(1).data<float>()}, call.stream);
+WeightSums read_sums(const Call& call) { return {int(call.result(0).size(0)), call.result(0).data<float>()}; }
+
+void dense_weights(const Call& call) {
+  dense_weight_sums(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), call.stream);
+}
+
+void depthwise_weights(const Call& call) {
+  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), call.operand(5).data(), call.result(1).data(), call.stream);
 }
 
 }  // namespace
 }  // namespace seqops::conv
 
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense, seqops::conv::run_pass<seqops::conv::run_dense>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::sum_weights<seqops::conv::dense_weight_sums>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv::run_depthwise>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_windows>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
+SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);

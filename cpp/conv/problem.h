@@ -46,12 +46,21 @@ struct Pass {
 // The gradients of weights and bias, as `slices` partial sums that XLA adds up.
 struct WeightSums {
   int slices;
-  float* weights;  // [G, slices, K, near channels / bands, far channels]
-  float* bias;     // [G, slices, far channels]
+  float* data;  // [G, slices, K * near channels / bands + 1, far channels], the bias last
 };
 
 // On tensor cores. Each band's channels must fill whole 16-byte accesses.
 void run_dense(const Problem& problem, const Pass& pass, cudaStream_t stream);
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);
+
+// For one channel per band. `depthwise_gradients` also writes the near side's gradient if
+// `near_gradient` is set, which needs a stride of 1 and at most 4 taps.
+void run_depthwise(const Problem& problem, const Pass& pass, cudaStream_t stream);
+void depthwise_gradients(const Problem& problem, const WeightSums& sums, const void* weights,
+                         void* near_gradient, cudaStream_t stream);
+
+// For a few near channels, which the tensor cores cannot gather. The far side holds each position's
+// window [K, near channels], then zeros. The transposed pass adds the windows back up.
+void run_windows(const Problem& problem, const Pass& pass, cudaStream_t stream);
 
 }  // namespace seqops::conv

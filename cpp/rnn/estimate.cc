@@ -1,37 +1,74 @@
+// How long a resident plan takes. A step lasts as long as one tile's round trip, or as long as all
+// tiles need of the busiest resource. Only the order of the estimates matters.
 #include <algorithm>
+#include <cmath>
 
 #include "rnn/plan.h"
 
 namespace seqops::rnn {
+namespace {
 
-// A step takes as long as one tile's round trip, or as all tiles need of the busiest resource.
+// In cycles, or as factors, fitted by least squares to the times of thousands of plans on an H100.
+// Arrays go by pass (forward, backward), and then by home.
+constexpr struct {
+  float product = 12.6, lone_warp = 0.613, exact_product = 6.32;
+  float spilled_piece = 65.6, operand_load = 2.41, emitted_piece = 7.26, late_pass = 362;
+  float turn[2][3] = {{198, 187, 773}, {194, 263, 480}};
+  float source[2] = {6.11, 6.68}, urgent_gate[2] = {7.08, 1.19}, send = 8.91, exact_cell = 2.54;
+  float idle_cell[2] = {529, 15.9}, idle_gate[2] = {2.75, 79}, shared_scheduler = 0.488;
+  float latency[2][3] = {{277, 506, 1270}, {459, 546, 2090}};
+  float kilobyte[2][3] = {{1.03, 49.2, 36.3}, {1.17, 32.7, 57.7}};
+  float batch_of_packets = 393, busy_kilobyte = 2.54, global_kilobyte = 0.985;
+} kCost;
+
+float product_cycles(const Plan& plan, bool exact) {
+  const int slots = plan.passes * plan.chunks, stack = plan.held.stack;
+  const float rate = (plan.product_warps > 4 ? 1 : kCost.lone_warp) * (exact ? kCost.exact_product : 1);
+  return 2 * slots * stack * kCost.product * rate +
+         plan.spilled_slots() * stack * kCost.spilled_piece +
+         plan.product_warps * slots * kCost.operand_load + plan.passes * stack * kCost.emitted_piece +
+         (plan.passes - plan.held.passes) * kCost.late_pass;
+}
+
+// The maximum, rounded off: two limits that are close also hold each other up.
+float soft_max(std::initializer_list<float> limits) {
+  float sum = 0;
+  for (const float limit : limits) sum += limit * limit * limit * limit;
+  return std::sqrt(std::sqrt(sum));
+}
+
+}  // namespace
+
 float estimate_cycles(const Plan& plan, const Shape& shape) {
   const bool exact = shape.format == Format::kFloat32;
-  const float mmas = 2.f * plan.passes * plan.chunks * plan.held.stack;
-  const float spilled = plan.spilled_slots() * plan.held.stack;
-  const float tensor = mmas * (plan.product_warps > 4 ? 14.4f : 10.f) * (exact ? 3.3f : 1.f);
-  const float loads = plan.product_warps * (4 * plan.passes * plan.chunks + 8 * spilled);
-  const float product = std::max(tensor, loads) + 0.3f * loads + plan.passes * (30 + 8 * plan.held.stack);
+  const int pass = shape.backward, home = int(plan.home), size = element_bytes(shape.format);
+  const float product = product_cycles(plan, exact);
 
-  const float sources = shape.backward ? plan.blocks * plan.slices : 2 * plan.slices;
-  const float work = (10 + 15 * shape.gates()) * (exact ? 2.5f : 1.f) * plan.strand;
-  const float urgent = sources * (2 + 2.f * plan.strand) + (shape.backward ? 0.3f : 1.f) * work;
-  const float all_cells = urgent + 80 + (shape.backward ? 1.5f : 0.3f) * work;
-  const float cell_warps = ceil_div(plan.tile_threads / 32, 4);
-  const float all_cell_warps = ceil_div(plan.tiles * plan.tile_threads / 32, 4);
+  const int packet_lanes = 16 / (plan.strand * size), sources = plan.slices * (pass ? plan.blocks : shape.gates());
+  const float gates = (shape.gates() + 1) * plan.strand * (exact ? kCost.exact_cell : 1);
+  const int sends = plan.home == Home::kCluster && !pass ? ceil_div(plan.blocks, packet_lanes) : 0;
+  const float urgent = sources * plan.strand * kCost.source[pass] + gates * kCost.urgent_gate[pass] + sends * kCost.send;
+  const float cells = urgent + kCost.idle_cell[pass] + gates * kCost.idle_gate[pass];
+  const auto crowding = [](int threads) { return 1 + (threads > 128) * kCost.shared_scheduler; };
 
-  const float bytes = float(plan.blocks) * plan.rows * plan.units * element_bytes(shape.format) *
-                      (shape.backward ? plan.slices : 1);
-  float latency = 0, transfer = 0;
-  if (plan.home == Home::kCluster) latency = 300, transfer = bytes / 18;
-  if (plan.home == Home::kGrid) latency = 1200, transfer = bytes / (shape.backward ? 14 : 50);
+  const float kilobytes = plan.blocks * plan.rows * plan.units * size * (pass ? plan.slices : 1) / 1024.f;
+  const float transfer = kilobytes * kCost.kilobyte[pass][home];
+  int batches = pass ? ceil_div(sources, packet_lanes * (plan.strand == 4 ? 4 : 8)) : ceil_div(plan.chunks, 4);
+  if (plan.home != Home::kGrid) batches = 1;
+  const float waits = (batches - 1) * kCost.batch_of_packets;
 
-  const float trip = 220 + product + cell_warps * urgent + latency + transfer;
-  const float busiest = std::max(
-      {plan.tiles * (product + 60), plan.tiles * transfer, all_cell_warps * all_cells * 1.3f});
-  const float step = std::max(trip, busiest) + 0.15f * std::min(trip, busiest);
-  const float waves = ceil_div(int64_t(plan.teams_per_layer) * shape.layers(), plan.teams_at_once);
-  return waves * (5000 + plan.product_warps * mmas * 15 + step * shape.steps);
+  const int64_t teams = int64_t(plan.teams_per_layer) * shape.layers();
+  const float waves = ceil_div(teams, plan.teams_at_once);
+  const float elements = float(shape.layers()) * shape.rows * shape.units / waves;
+  const float step = soft_max({
+      kCost.latency[pass][home] + product + urgent * crowding(plan.tile_threads) + transfer + waits,
+      plan.tiles * (product + kCost.turn[pass][home]),
+      cells * crowding(plan.tiles * plan.tile_threads),
+      plan.tiles * transfer * kCost.busy_kilobyte,
+      elements * (2 * shape.gates() + 3) * size / 1024 * kCost.global_kilobyte,
+  });
+  const float weights = plan.product_warps * plan.passes * plan.chunks * plan.held.stack;
+  return waves * ((plan.home == Home::kBlock ? 4000 : 8000) + 40 * weights + step * shape.steps);
 }
 
 }  // namespace seqops::rnn

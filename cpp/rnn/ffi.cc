@@ -42,10 +42,10 @@ Plan remembered_plan(const Problem& problem, const Device& device, const Overrid
 
 void run(const Call& call, const Problem& problem) {
   if (problem.groups == 0 || problem.rows == 0) return;
-  const auto fixed = [&](const char* name) { return int(call.integer_override(name)); };
-  const Overrides overrides{std::string(call.text_override("rnn_home")), fixed("rnn_blocks"), fixed("rnn_tiles"),
-                            fixed("rnn_rows"), fixed("rnn_strand"), fixed("rnn_holding"),
-                            fixed("rnn_slices")};
+  // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
+  const bool free = call.text_override("rnn_pass") == (problem.backward ? "forward" : "backward");
+  const auto fixed = [&](const char* name) { return free ? 0 : int(call.integer_override(name)); };
+  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_home")), fixed("rnn_strand"), fixed("rnn_holding")};
   Device device = current_device();
   if (fixed("rnn_no_clusters")) device.clusters = {}, device.cell_threads = 128;
   const Plan plan = remembered_plan(problem, device, overrides);

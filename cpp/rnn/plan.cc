@@ -74,7 +74,7 @@ class Search {
       Plan plan{};
       plan.units = units, plan.blocks = ceil_div(shape_.units, units);
       const bool tight = round_up(ceil_div(shape_.units, plan.blocks), 8) == units;
-      if (!tight || !allows(fixed_.blocks, plan.blocks)) continue;
+      if (!tight) continue;
       if (plan.blocks == 1) try_home(plan, Home::kBlock, device_.multiprocessors);
       if (plan.blocks > 1 && plan.blocks <= kMaxCluster) {
         try_home(plan, Home::kCluster, device_.clusters[plan.blocks]);
@@ -90,10 +90,8 @@ class Search {
     if (!fixed_.home.empty() && fixed_.home != kHomeNames[int(home)]) return;
     plan.home = home, plan.teams_at_once = teams_at_once;
     for (plan.tiles = 1; plan.tiles <= std::min(kMaxTiles, shape_.rows); ++plan.tiles) {
-      if (!allows(fixed_.tiles, plan.tiles)) continue;
       int64_t fewest_waves = INT64_MAX;
       for (plan.rows = 1; plan.rows <= kTileRows; ++plan.rows) {
-        if (!allows(fixed_.rows, plan.rows)) continue;
         plan.teams_per_layer = ceil_div(shape_.rows, plan.tiles * plan.rows);
         // More rows make a step slower, so they must save a wave.
         const int64_t waves =
@@ -118,7 +116,7 @@ class Search {
       if (!allows(fixed_.holding, plan.holding + 1)) continue;
       if (!is_compiled(plan.held, plan.home, shape_.backward, element_bytes(shape_.format))) continue;
       for (plan.slices = 1; plan.slices <= kMaxProductWarps; plan.slices *= 2) {
-        if (!allows(fixed_.slices, plan.slices) || !divide_product(plan, shape_)) continue;
+        if (!divide_product(plan, shape_)) continue;
         if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
         plan.cycles = estimate_cycles(plan, shape_);
         found_.push_back(plan);

@@ -59,7 +59,7 @@ struct Device {
 // Tests can fix any of these. Zero or empty leaves the choice free. `holding` counts from 1.
 struct Overrides {
   std::string home;
-  int blocks, tiles, rows, strand, holding, slices;
+  int strand, holding;
   auto operator<=>(const Overrides&) const = default;
 };
 

@@ -12,11 +12,12 @@ constexpr int kPrefetchSteps = 8;
 
 // A cell thread's place in its tile. Threads are in the order of what crosses between blocks.
 struct Seat {
-  int tile, thread, row, unit;
+  int tile, warp, thread, row, unit;
   bool taken;  // the last warp of a tile may have threads left over
 
   __device__ Seat(const Plan& plan, int cell_thread, int element_bytes) {
     tile = __shfl_sync(ptx::kAllLanes, cell_thread / plan.tile_threads, 0);
+    warp = cell_thread % plan.tile_threads / 32;
     taken = cell_thread % plan.tile_threads < plan.rows * plan.units / plan.strand;
     thread = taken ? cell_thread % plan.tile_threads : 0;
     const int per_piece = plan.piece_bytes / element_bytes / plan.strand;
@@ -149,17 +150,17 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
   for (int step = steps; step < p.steps; ++step) strand.pad(p, step);
 }
 
-// Adds up a strand's sums from a mailbox. The lanes of a packet share out its sources, then swap
-// what they have.
+// Adds up each strand's sums from a mailbox. Neighbouring lanes read neighbouring packets, lanes
+// further apart share out the sources, and in the end they swap what they have.
 template <class Element, int kUnits>
 __device__ inline void collect_sources(float (&total)[kUnits], const char* from, int sources, int stride, int round) {
-  constexpr int kLanes = kWide<Element> / kUnits, kBatch = kUnits == 4 ? 4 : 8;
-  const int lane = threadIdx.x % kLanes;
+  constexpr int kShares = kWide<Element> / kUnits, kPackets = 32 / kShares, kBatch = kUnits == 4 ? 4 : 8;
+  const int lane = threadIdx.x % 32, share = lane / kPackets;
   float all[kWide<Element>] = {};
 #pragma unroll 1
-  for (int first = lane; first < sources; first += kLanes * kBatch) {
+  for (int first = share; first < sources; first += kShares * kBatch) {
     WidePack<Element> packets[kBatch];
-    mailbox::collect(packets, from + first * stride, kLanes * stride, ceil_div(sources - first, kLanes), round);
+    mailbox::collect(packets, from + first * stride, kShares * stride, ceil_div(sources - first, kShares), round);
 #pragma unroll
     for (auto& packet : packets) {
       packet.words[0] &= ~1u;
@@ -169,14 +170,14 @@ __device__ inline void collect_sources(float (&total)[kUnits], const char* from,
   }
 #pragma unroll
   for (int half = kWide<Element> / 2; half >= kUnits; half /= 2) {
-    const bool upper = lane & half / kUnits;
+    const bool upper = share & half / kUnits;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      all[i] = (upper ? all[half + i] : all[i]) + __shfl_xor_sync(ptx::kAllLanes, upper ? all[i] : all[half + i], half / kUnits);
+      all[i] = (upper ? all[half + i] : all[i]) + __shfl_xor_sync(ptx::kAllLanes, upper ? all[i] : all[half + i], half / kUnits * kPackets);
     }
   }
 #pragma unroll
-  for (int u = 0; u < kUnits; ++u) total[u] = all[u];
+  for (int u = 0; u < kUnits; ++u) total[u] = __shfl_sync(ptx::kAllLanes, all[u], lane % kShares * kPackets + lane / kShares);
 }
 
 template <class Math, class Cell, int kUnits, Home kHome>
@@ -189,14 +190,17 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
   const Plan& plan = team.plan;
   auto strand = seat.strand<BackwardStrand<Math, Cell, kUnits>>(team);
   const int operand = ptx::kept(team.shared + team.operand(seat.tile) + seat.row * plan.operand_stride + seat.unit * Cell::kGates * int(sizeof(Element)));
-  const int own = seat.thread * kUnits * sizeof(Element);
-  const int sums = ptx::kept(kGrid ? team.rank * plan.sums_bytes + (own & ~15) : team.shared + team.sums(seat.tile) + own);
+  // In a grid a lane reads one of its warp's packets, though not the one with its own strand.
+  constexpr int kStrandBytes = kUnits * sizeof(Element);
+  const int packet = seat.warp * 32 * kStrandBytes + threadIdx.x % (2 * kStrandBytes) * 16;
+  const int sums = ptx::kept(kGrid ? team.rank * plan.sums_bytes + packet : team.shared + team.sums(seat.tile) + seat.thread * kStrandBytes);
+  const bool reads = packet < plan.sums_stride;
 
   const auto receive = [&](int round) {
     const int sources = plan.blocks * plan.slices;
     float product[kUnits] = {};
     if constexpr (kGrid) {
-      collect_sources<Element>(product, team.mailbox(seat.tile, round) + sums, seat.taken ? sources : 0, plan.sums_stride, round);
+      collect_sources<Element>(product, team.mailbox(seat.tile, round) + sums, reads ? sources : 0, plan.sums_stride, round);
     } else {
       const uint32_t from = sums + team.sums_copy(round);
       const auto add = [&](auto count) {

@@ -39,8 +39,7 @@ class ProductWarp {
       ptx::commit_copies();
     }
 
-    // A lane gets the sums of two rows, one from each half of the tile, so that a tile of four rows
-    // needs only half the stores. Columns beyond the tile repeat one of its rows.
+    // Columns beyond the tile repeat one of its rows.
     const int column = lane / 4, wanted = column % 2 ? upper_row(column / 2) : column / 2;
     const int row = wanted < plan_.rows ? wanted : min(column / 2, plan_.rows - 1);
     const int depth = warp % plan_.slices * plan_.chunks * kChunkBytes + lane % 4 * 16;
@@ -89,9 +88,6 @@ class ProductWarp {
   }
 
  private:
-  // Its parity differs from the lower row's, which puts the two in different banks.
-  __device__ static int upper_row(int lower) { return 4 + (lower ^ 1); }
-
   __device__ void find_targets(Target (&targets)[kRuns], int pass) const {
     constexpr StackOrder kOrder(kStack, sizeof(Sum));
     const int lane = threadIdx.x % 32, row = lane % 4, slice = warp_ % plan_.slices;

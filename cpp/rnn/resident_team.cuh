@@ -14,6 +14,11 @@ namespace seqops::rnn {
 
 extern __shared__ __align__(128) char resident_shared[];
 
+// Columns 2j and 2j + 1 of a product are rows j and upper_row(j) of the tile. A tile of four rows
+// then needs only half the stores, and the two rows' parities put them in different banks.
+constexpr int upper_row(int lower) { return 4 + (lower ^ 1); }
+constexpr int column_of(int row) { return row < 4 ? 2 * row : 2 * (row - 4 ^ 1) + 1; }
+
 template <bool kBackward_, Home kHome_>
 struct Team {
   static constexpr bool kBackward = kBackward_;
@@ -41,9 +46,13 @@ struct Team {
     return __reduce_max_sync(ptx::kAllLanes, longest);
   }
 
-  // Where byte `at` of a row's h lies in the forward operand. Narrow pieces rotate their rows, so
-  // that a chunk's load meets every bank once.
+  // Where byte `at` of a row's h lies in the forward operand. In a mailbox it is in the order of
+  // the lanes that read it, so that they ask L2 for whole lines. In shared memory, narrow pieces
+  // rotate their rows, so that a chunk's load meets every bank once.
   __device__ int place_in_h(int row, int at) const {
+    if constexpr (kHome == Home::kGrid) {
+      return (at / kChunkBytes * kTileRows + column_of(row)) * kChunkBytes + at % kChunkBytes;
+    }
     const int piece = at / plan.piece_bytes, turn = 2 * (at % kChunkBytes / plan.piece_bytes);
     return (piece * kTileRows + (row + turn) % kTileRows) * plan.piece_bytes + at % plan.piece_bytes;
   }

@@ -18,14 +18,13 @@ struct StepBuffers {
 };
 
 template <class Math, bool kBackward, int kRows>
-using StepProduct = TileProduct<Math, kRows, 128, kRows == 128 ? 2 : 1, 4, Along::kDepth,
+using StepProduct = TileProduct<Math, kRows, 128, Along::kDepth,
                                 kBackward ? Along::kDepth : Along::kExtent>;
 
 template <class Product>
-__global__ __launch_bounds__(Product::kThreads) void streamed_product(
+__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void streamed_product(
     const __grid_constant__ Problem p, const StepBuffers buffers) {
   using Element = typename Product::Element;
-  extern __shared__ __align__(16) char shared[];
   const int row_tiles = ceil_div(p.rows, Product::kM), column_tiles = ceil_div(buffers.extent, Product::kN);
   const int first_row = blockIdx.x % row_tiles * Product::kM;
   const int first_column = blockIdx.x / row_tiles % column_tiles * Product::kN;
@@ -39,7 +38,7 @@ __global__ __launch_bounds__(Product::kThreads) void streamed_product(
   const MatrixSource<typename Product::B, Element> weights{
       static_cast<const Element*>(p.weights) + layer * p.units * width,
       width, first_column, buffers.extent, depth, buffers.depth};
-  const float* tile = Product::run(shared, stages, operand, weights, p.weights);
+  const float* tile = Product::run(stages, operand, weights);
 
   float* sums = buffers.sums + (layer * buffers.slices + blockIdx.y) * p.rows * buffers.extent;
   for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
@@ -162,7 +161,7 @@ void run_pass(const Problem& p, const Device& device, cudaStream_t stream) {
   if (p.rows > 64) {
     run_steps<Math, kBackward, StepProduct<Math, kBackward, 128>>(p, device, stream);
   } else {
-    run_steps<Math, kBackward, StepProduct<Math, kBackward, 32>>(p, device, stream);
+    run_steps<Math, kBackward, StepProduct<Math, kBackward, 64>>(p, device, stream);
   }
 }
 

@@ -1,54 +1,35 @@
-"""Calls the convolution kernels. `cpp/conv/problem.h` explains near, far and bands."""
+"""Chooses and calls the convolution kernels. `cpp/conv/problem.h` explains near, far and bands."""
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_seqops._core import numerics
-from jax_seqops._core.ffi import Attributes, Launcher, Shared
-from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._conv.reference import Config
+from jax_seqops._core import numerics
+from jax_seqops._core.ffi import Launcher, Shared
+from jax_seqops._core.layout import Arrays, Result
 
-# The weight gradient is cut into about this many blocks: two waves of a large card.
-_WEIGHT_BLOCKS = 528
+# A weight gradient is cut into about this many blocks: two at once on each SM of a large card.
+_WEIGHT_BLOCKS = 264
+# Up to here, a few near channels are laid out as windows.
+_MOST_WINDOW = 512
 
 
+@dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The three passes of one convolution.
+    """The passes of one convolution. Subclasses fit the operands to their kernels."""
 
-    The tensor-core kernels move 16 bytes at a time, so each band's channels are padded to that.
-    """
-
-    def __init__(self, config: Config, launch: Launcher, operands: Arrays) -> None:
-        self._config, self._launch, self._kernel = config, launch, operands["kernel"]
-        self._dtype, self._bands = operands["x"].dtype, config.groups
-        lengths = [operands.get("lengths"), operands.get("out_lengths")]
-        self._masks = [*lengths[:: -1 if config.transposed else 1], operands.get("starts")]
-        self._taps, self._near, far = self._kernel.shape
-        self._far = far // self._bands
-
-    def _padded(self, channels: int) -> int:
-        return numerics.round_up(channels, 16 // self._dtype.itemsize)
-
-    def _pad(self, x: jax.Array) -> jax.Array:
-        bands = x.reshape(*x.shape[:-1], self._bands, x.shape[-1] // self._bands)
-        return jax.lax.collapse(numerics.pad_axis(bands, -1, self._padded(bands.shape[-1])), x.ndim - 1)
-
-    def _trim(self, x: jax.Array, channels: int) -> jax.Array:
-        bands = x.reshape(*x.shape[:-1], self._bands, x.shape[-1] // self._bands)
-        return jax.lax.collapse(bands[..., :channels], x.ndim - 1)
-
-    def _attributes(self) -> Attributes:
-        config = self._config
-        return {
-            "taps": self._taps,
-            "stride": config.stride,
-            "dilation": config.dilation,
-            "padding": config.padding,
-            "bands": self._bands,
-            "exact": config.exact,
-        }
+    config: Config
+    launch: Launcher
+    kernel: jax.Array
+    """In the compute dtype."""
+    near_lengths: jax.Array | None
+    far_lengths: jax.Array | None
+    starts: jax.Array | None
 
     def cross(
         self,
@@ -61,33 +42,141 @@ class Kernels:
         save: bool = False,
     ) -> list[jax.Array]:
         """From one side to the other. Returns it, and if `save`, its value before activation."""
-        channels = self._near if transposed else self._far
-        weights = numerics.pad_axis(self._pad(self._kernel), 1, self._padded(self._near))
-        bias = None if bias is None else self._pad(bias).astype(jnp.float32)
-        written = Result((steps, self._bands * self._padded(channels)), self._dtype)
-        outputs = self._launch(
-            "conv_dense",
-            [self._pad(x), *self._masks, Shared(weights.astype(self._dtype)), Shared(bias)],
-            [written, written if save else None],
-            {**self._attributes(), "transposed": transposed, "activation": activation or ""},
-        )
-        return [self._trim(y, channels) for y in outputs if y is not None]
+        raise NotImplementedError
 
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The kernel's gradient, and the sum of `far` over its positions, in float32."""
-        rows, columns = self._padded(self._near), self._padded(self._far)
-        tiles = (self._taps * rows // 128 + 1) * math.ceil(columns / 128) * self._bands
-        positions = far.shape[0] * far.shape[1]
-        most = positions // 512 if isinstance(positions, int) else _WEIGHT_BLOCKS
-        slices = max(1, min(_WEIGHT_BLOCKS // tiles, most))
-        weights, bias = self._launch(
-            "conv_dense_weights",
-            [self._pad(near), *self._masks, self._pad(far)],
-            [
-                Result((slices, self._taps, rows, self._bands * columns), jnp.float32, shared=True),
-                Result((slices, self._bands * columns), jnp.float32, shared=True),
-            ],
-            self._attributes(),
-        )
-        weights = self._trim(weights.sum(0)[:, : self._near], self._far)
-        return weights, self._trim(bias.sum(0), self._far)
+        raise NotImplementedError
+
+    def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
+        """Of the input, kernel and bias of a convolution that is not transposed."""
+        return *self.cross(dy, x.shape[1], transposed=True), *self.weight_gradients(x, dy)
+
+    def _call(self, handler: str, x: jax.Array, others: list[Any], results: list[Result | None], **attributes: Any) -> list[Any]:
+        config = self.config
+        attributes |= {"taps": self.kernel.shape[0], "bands": config.groups}
+        attributes |= {name: getattr(config, name) for name in ("stride", "dilation", "padding", "exact")}
+        return self.launch(handler, [x, self.near_lengths, self.far_lengths, self.starts, *others], results, attributes)
+
+    def _pass(
+        self,
+        handler: str,
+        x: jax.Array,
+        shape: tuple[int, int],
+        weights: jax.Array | None,
+        *,
+        transposed: bool,
+        bias: jax.Array | None = None,
+        activation: str | None = None,
+        save: bool = False,
+    ) -> list[jax.Array]:
+        written = Result(shape, x.dtype)
+        others = [Shared(weights), Shared(None if bias is None else bias.astype(jnp.float32))]
+        outputs = self._call(handler, x, others, [written, written if save else None], transposed=transposed, activation=activation or "")
+        return [y for y in outputs if y is not None]
+
+
+def _partial_sums(far: jax.Array, rows: int, tiles: int, least_positions: int) -> Result:
+    """For a kernel that covers `rows` of weights with `tiles` blocks."""
+    positions = far.shape[0] * far.shape[1]
+    most = positions // least_positions if isinstance(positions, int) else _WEIGHT_BLOCKS
+    # More slices even out the last wave, but take longer to add up.
+    counts = range(1, max(1, min(most, 4 * _WEIGHT_BLOCKS // tiles)) + 1)
+    slices = min(counts, key=lambda n: math.ceil(n * tiles / _WEIGHT_BLOCKS) * (most / n + 1))
+    return Result((slices, rows + 1, far.shape[2]), jnp.float32, shared=True)
+
+
+class Dense(Kernels):
+    """On tensor cores. They move 16 bytes at a time, so each band's channels are padded to that."""
+
+    def _padded(self, channels: int) -> int:
+        return numerics.round_up(channels, 16 // self.kernel.dtype.itemsize)
+
+    def _bands(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:-1], self.config.groups, x.shape[-1] // self.config.groups)
+
+    def _pad(self, x: jax.Array) -> jax.Array:
+        bands = self._bands(x)
+        return lax.collapse(numerics.pad_axis(bands, -1, self._padded(bands.shape[-1])), x.ndim - 1)
+
+    def _trim(self, x: jax.Array, channels: int) -> jax.Array:
+        return lax.collapse(self._bands(x)[..., :channels], x.ndim - 1)
+
+    def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
+        _, near, _, far = self._bands(self.kernel).shape
+        channels = near if options["transposed"] else far
+        weights = numerics.pad_axis(self._pad(self.kernel), 1, self._padded(near))
+        if options.get("bias") is not None:
+            options["bias"] = self._pad(options["bias"])
+        shape = steps, self.config.groups * self._padded(channels)
+        return [self._trim(y, channels) for y in self._pass("conv_dense", self._pad(x), shape, weights, **options)]
+
+    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
+        taps, inputs, bands, outputs = self._bands(self.kernel).shape
+        rows, far = taps * self._padded(inputs), self._pad(far)
+        sums = _partial_sums(far, rows, (rows // 128 + 1) * math.ceil(outputs / 128) * bands, 512)
+        (total,) = self._call("conv_dense_weights", self._pad(near), [far], [sums])
+        total = self._trim(total.sum(0), outputs)
+        return total[:-1].reshape(taps, -1, bands * outputs)[:, :inputs], total[-1]
+
+
+class Depthwise(Kernels):
+    """For one channel per band on both sides."""
+
+    def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
+        return self._pass("conv_depthwise", x, (steps, x.shape[2]), self.kernel, **options)
+
+    def _sum(self, near: jax.Array, far: jax.Array, fused: bool) -> tuple[Any, ...]:
+        taps, _, channels = self.kernel.shape
+        tiles = math.ceil(channels / 128) * math.ceil(taps / 16) if taps > 8 else math.ceil(channels / 256) * math.ceil(taps / 4)
+        results = [_partial_sums(far, taps, tiles, 128), Result(near.shape[1:], near.dtype) if fused else None]
+        total, d_near = self._call("conv_depthwise_weights", near, [far, Shared(self.kernel if fused else None)], results)
+        total = total.sum(0)
+        return d_near, total[:-1, None], total[-1]
+
+    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._sum(near, far, fused=False)[1:]
+
+    def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
+        fused = self.kernel.shape[0] <= 4 and self.config.stride == 1
+        return self._sum(x, dy, fused) if fused else super().gradients(x, dy)
+
+
+class FewChannels(Kernels):
+    """Lays out each far position's window, over which the convolution has a single tap."""
+
+    def _product(self) -> Dense:
+        config = dataclasses.replace(self.config, stride=1, dilation=1, padding=0)
+        rows = lax.collapse(self.kernel, 0, 2)
+        kernel = numerics.pad_axis(rows, 0, numerics.round_up(rows.shape[0], 8))[None]
+        return Dense(config, self.launch, kernel, self.far_lengths, self.far_lengths, None)
+
+    def _windows(self, near: jax.Array, steps: int) -> jax.Array:
+        shape = steps, self._product().kernel.shape[1]
+        return self._pass("conv_windows", near, shape, None, transposed=False)[0]
+
+    def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
+        if not options["transposed"]:
+            return self._product().cross(self._windows(x, steps), steps, **options)
+        (windows,) = self._product().cross(x, x.shape[1], transposed=True)
+        return self._pass("conv_windows", windows, (steps, self.kernel.shape[1]), None, **options)
+
+    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
+        d_kernel, total = self._product().weight_gradients(self._windows(near, far.shape[1]), far)
+        taps, channels, _ = self.kernel.shape
+        return d_kernel[0, : taps * channels].reshape(self.kernel.shape), total
+
+
+def choose(config: Config, launch: Launcher, operands: Arrays) -> Kernels:
+    """The kernels for a convolution."""
+    x, kernel = operands["x"], operands["kernel"].astype(operands["x"].dtype)
+    taps, near, far = kernel.shape
+    kind: type[Kernels] = Dense
+    # The depthwise kernels count 32 steps of this length in 32 bits.
+    if near == 1 and far == config.groups and math.lcm(config.stride, config.dilation) <= 2**24:
+        kind = Depthwise
+    elif config.groups == 1 and near * x.dtype.itemsize < 16 and 1 < taps <= _MOST_WINDOW // near:
+        kind = FewChannels
+    lengths = [operands.get("lengths"), operands.get("out_lengths")]
+    near_lengths, far_lengths = lengths[:: -1 if config.transposed else 1]
+    return kind(config, launch, kernel, near_lengths, far_lengths, operands.get("starts"))

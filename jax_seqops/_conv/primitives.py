@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_seqops._conv import reference
-from jax_seqops._conv.kernels import Kernels
+from jax_seqops._conv import kernels, reference
 from jax_seqops._conv.reference import ACTIVATIONS, Config
 from jax_seqops._core import numerics
 from jax_seqops._core.ffi import Launcher
@@ -24,7 +23,7 @@ def _saved(config: Config, shapes: Shapes) -> Results:
 
 
 def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
-    y, *before = Kernels(config, launch, operands).cross(
+    y, *before = kernels.choose(config, launch, operands).cross(
         operands["x"],
         config.steps,
         transposed=config.transposed,
@@ -38,17 +37,17 @@ def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> 
 def _backward(
     config: Config, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays
 ) -> Arrays:
-    kernels, x, dy = Kernels(config, launch, operands), operands["x"], gradients["y"]
+    passes, x, dy = kernels.choose(config, launch, operands), operands["x"], gradients["y"]
     if config.activation:
         before = saved["before_activation"].astype(jnp.float32)
         (wide,) = jax.vjp(ACTIVATIONS[config.activation], before)[1](dy.astype(jnp.float32))
         dy = wide.astype(dy.dtype)
-    (dx,) = kernels.cross(dy, x.shape[1], transposed=not config.transposed)
     if config.transposed:
-        d_kernel, _ = kernels.weight_gradients(dy, x)
+        (dx,) = passes.cross(dy, x.shape[1], transposed=False)
+        d_kernel, _ = passes.weight_gradients(dy, x)
         d_bias = numerics.zero_padding(dy, operands.get("out_lengths")).sum((0, 1), dtype=jnp.float32)
     else:
-        d_kernel, d_bias = kernels.weight_gradients(x, dy)
+        dx, d_kernel, d_bias = passes.gradients(x, dy)
     return {"x": dx, "kernel": d_kernel, "bias": d_bias}
 
 
