@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import convolution, ctc, recurrent, tables
+from benchmarks import convolution, ctc, model, recurrent, tables, timing
 from benchmarks.contenders import DTYPES, OURS
 from benchmarks.measure import Trial
 
@@ -27,6 +27,7 @@ SUITES: dict[str, Sequence[Any]] = {
     "rnn-sizes": recurrent.SIZES,
     "ctc": ctc.CASES,
     "conv": convolution.CASES,
+    "model": model.CASES,
 }
 PEERS = ("cudnn", "torch", "scan", "xla", "optax", "flax")
 
@@ -98,11 +99,12 @@ def main() -> None:
 
     report(f"compiled {len(jobs)} contenders")
 
+    measured_on |= timing.ceilings()
     output.parent.mkdir(parents=True, exist_ok=True)
     while trials:
         trial = trials.pop(0)
         name = f"{trial.suite}/{trial.case.name}"
-        results[name] = measured_on | {"rows": trial.run(arguments.kernels)}
+        results[name] = measured_on | trial.floor() | {"rows": trial.run(arguments.kernels)}
         output.write_text(json.dumps(results, indent=1))
         report(name)
     print(tables.overview(results))

@@ -53,11 +53,9 @@ class Ctc:
         return lambda x: loss(x.log_softmax(-1), labels, *lengths, reduction="none"), []
 
     def contenders(self, dtype: str, mode: str) -> Iterator[Contender]:
-        if self.align and mode == "train":
+        if dtype != "float32" or (self.align and mode == "train"):
             return
         yield Jitted(Label(OURS, "", dtype, mode), functools.partial(self._ours, None))
-        if dtype != "float32":
-            return
         if self.align:
             yield Jitted(Label("xla", "reference", dtype, mode), self.reference())
             return

@@ -42,6 +42,11 @@ class Trial:
     def load(self) -> None:
         self.data: Data = self.case.data()
 
+    def floor(self) -> dict[str, int]:
+        """The bytes and operations that the forward pass needs, where the case knows them."""
+        names = "least_bytes", "least_flops"
+        return {name: getattr(self.case, name)() for name in names if hasattr(self.case, name)}
+
     def to_compile(self) -> list[Contender]:
         return [*self.contenders, *filter(None, [self.reference])]
 

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import functools
 import pathlib
 import statistics
 import tempfile
@@ -11,7 +12,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.contenders import Ready
+from benchmarks.contenders import Ready, normal
 
 _REPEATS, _REPEAT_SECONDS, _PROFILED_CALLS = 5, 0.01, 5
 
@@ -29,6 +30,22 @@ def wall_ms(ready: Ready) -> float:
     _seconds_per_call(ready, 1)
     calls = max(1, round(_REPEAT_SECONDS / _seconds_per_call(ready, 1)))
     return 1e3 * statistics.median(_seconds_per_call(ready, calls) for _ in range(_REPEATS))
+
+
+def ceilings() -> dict[str, float]:
+    """The card's bandwidth in a large copy, and its rate in a large bfloat16 product."""
+    size = 8192
+    x = normal(0, (4, size, size))
+    matrix = x[0].astype("bfloat16")
+
+    def per_second(function: Any, array: jax.Array) -> float:
+        call = functools.partial(jax.jit(function), array)
+        return 1e3 / wall_ms(Ready(call, jax.block_until_ready, list, None))
+
+    return {
+        "bytes_per_second": 2 * x.nbytes * per_second(lambda x: -x, x),
+        "flops_per_second": 2 * size**3 * per_second(lambda x: x @ x, matrix),
+    }
 
 
 def _busy_ms(events: Iterable[Any]) -> float:

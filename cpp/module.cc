@@ -16,6 +16,7 @@
   X(conv_dense_weights)    \
   X(conv_depthwise) \
   X(conv_depthwise_weights) \
+  X(conv_shallow) \
   X(conv_windows) \
   X(dropout)
 

@@ -30,6 +30,7 @@ SHAPES = {
     "depthwise": (130, 130, 130, 31, {"groups": 130, "padding": (15, 15)}),
     "depthwise causal": (65, 64, 64, 4, {"groups": 64, "padding": (3, 0), "activation": "silu"}),
     "depthwise strided": (65, 7, 7, 5, {"groups": 7, "stride": 2, "dilation": 3, "padding": (2, 9)}),
+    "depthwise on tensor cores": (600, 72, 72, 33, {"groups": 72, "dilation": 2, "padding": (40, 3), "activation": "silu"}),
     "depthwise wide stride": (200, 12, 12, 20, {"groups": 12, "stride": 2, "padding": (3, 1)}),
     "stereo": (90, 2, 20, 5, {"stride": 2, "dilation": 3, "padding": (4, 1), "activation": "gelu"}),
     "depthwise multiplier": (33, 6, 18, 3, {"groups": 6}),

@@ -95,8 +95,9 @@ def test_large_layers(format, cell, batch, hidden):
 
 
 @pytest.mark.gpu
-def test_the_path_of_a_card_without_clusters():
-    with override(rnn_no_clusters=True):
+@pytest.mark.parametrize("home", ["grid", "streamed"])
+def test_the_path_of_a_card_without_clusters(home):
+    with override(rnn_as_ampere=True, rnn_home=home):
         check_layer("cuda", "bfloat16", "lstm", 150, 6, 256, bidirectional=True)
 
 

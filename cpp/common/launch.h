@@ -70,6 +70,7 @@ inline void allow_all_shared_memory(const void* kernel) {
 struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;
+  bool overlaps = false;  // starts while the kernel before still runs; Hopper and later
 };
 
 template <class... Parameters>
@@ -79,8 +80,10 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   const void* function = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(function);
   void* pointers[] = {&arguments...};
-  check(cudaLaunchKernel(function, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream),
-        "launching a kernel");
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes), stream, &overlap, grid.overlaps};
+  check(cudaLaunchKernelExC(&config, function, pointers), "launching a kernel");
 }
 
 }  // namespace seqops

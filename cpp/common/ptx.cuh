@@ -32,12 +32,6 @@ __device__ inline float tanh(float x) {
   return x;
 }
 
-__device__ inline uint32_t round_to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
-}
-
 // What a tensor core drops when it reads `bits` as TF32. Volatile, so that the compiler does not
 // hoist it out of a loop and keep a second copy of every weight.
 __device__ inline uint32_t tf32_remainder(uint32_t bits) {
@@ -75,6 +69,15 @@ SEQOPS_DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
 SEQOPS_DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 SEQOPS_DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef SEQOPS_DEFINE_MMA
+
+// The A operand whose first eight rows hold only the low halves of two words, and whose others the
+// high halves. Volatile, so that the compiler keeps the two words rather than all four.
+__device__ inline uint4 split_halves(uint32_t first, uint32_t second) {
+  uint4 a;
+  asm volatile("and.b32 %0, %4, 0xffff; and.b32 %1, %4, 0xffff0000; and.b32 %2, %5, 0xffff; and.b32 %3, %5, 0xffff0000;"
+               : "=&r"(a.x), "=&r"(a.y), "=&r"(a.z), "=&r"(a.w) : "r"(first), "r"(second));
+  return a;
+}
 
 // Shared memory
 
@@ -187,6 +190,11 @@ __device__ inline void barrier_arrive(int id, int threads) {
 
 __device__ inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A kernel that was launched to overlap the one before must call this before it touches memory.
+__device__ inline void follow_previous_kernel() {
+  SEQOPS_HOPPER_ASM("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // Clusters

@@ -12,6 +12,7 @@
 namespace seqops {
 
 // Sixteen bytes of an operand. Unless they are `real` they are zeros, and `from` is not read.
+// A source with a `constant` other than 0 gives that word in place of what is real.
 struct Copy {
   const void* from;
   bool real;
@@ -48,7 +49,15 @@ struct OperandStage {
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const auto [from, real] = source.at(copy);
-      ptx::copy_async(stage + offset(line(0), threadIdx.x % kLineChunks) + copy * kLinesPerPass * 128,
+      const uint32_t to = stage + offset(line(0), threadIdx.x % kLineChunks) + copy * kLinesPerPass * 128;
+      if constexpr (requires { source.constant; }) {
+        const uint32_t word = real ? source.constant : 0;
+        if (source.constant) {
+          ptx::store_shared(to, uint4{word, word, word, word});
+          continue;
+        }
+      }
+      ptx::copy_async(to,
                       from, real);
     }
     source.next();
@@ -79,11 +88,13 @@ struct OperandStage {
 };
 
 // One warp's part of a tile on mma.sync: kTilesM x kTilesN pieces of 16 x 8.
-template <class Math, class A, class B, int kM, int kN>
+template <class Math, class A, class B, int kM, int kN, bool kPrepared>
 struct WarpSums {
   static constexpr int kWarpsN = kN / 32, kTilesM = kM * kWarpsN / 8 / 16, kTilesN = 4;
   const int first_m = threadIdx.x / 32 / kWarpsN * kTilesM * 16, first_n = threadIdx.x / 32 % kWarpsN * 32;
   float sum[kTilesM][kTilesN][4] = {};
+
+  __device__ static uint4 ready(const uint4& fragment) { return kPrepared ? fragment : prepare_fragment<Math>(fragment); }
 
   // Calls `meanwhile` at the best time.
   template <class Function>
@@ -93,10 +104,10 @@ struct WarpSums {
     for (int step = 0; step < 4; ++step) {
       uint4 fb[kTilesN / 2];
 #pragma unroll
-      for (int n = 0; n < kTilesN / 2; ++n) fb[n] = prepare_fragment<Math>(B::fragment(b, first_n + 16 * n, step));
+      for (int n = 0; n < kTilesN / 2; ++n) fb[n] = ready(B::fragment(b, first_n + 16 * n, step));
 #pragma unroll
       for (int m = 0; m < kTilesM; ++m) {
-        const uint4 fa = prepare_fragment<Math>(A::fragment(a, first_m + 16 * m, step));
+        const uint4 fa = ready(A::fragment(a, first_m + 16 * m, step));
 #pragma unroll
         for (int n = 0; n < kTilesN / 2; ++n) {
           Math::mma(sum[m][2 * n], fa, fb[n].x, fb[n].z);
@@ -106,10 +117,11 @@ struct WarpSums {
     }
   }
   __device__ static void before_barrier() {}
+  __device__ void finish() {}
 };
 
 // The same on Hopper's wgmma, where each of two warpgroups has 64 rows.
-template <class Math, class A, class B, int kM, int kN>
+template <class Math, class A, class B, int kM, int kN, int kInFlight>
 struct WarpgroupSums {
   static constexpr int kTilesM = 1, kTilesN = kN * kM / 128 / 8;
   const int group = __shfl_sync(ptx::kAllLanes, threadIdx.x / 128, 0);
@@ -126,13 +138,18 @@ struct WarpgroupSums {
     }
     ptx::commit_products();
     meanwhile();
-    ptx::await_products();
+    ptx::await_products<kInFlight>();
+  }
+  __device__ void finish() {
+    ptx::await_products<0>();
     ptx::compute_now(sum);
   }
   __device__ static void before_barrier() { ptx::publish_to_tensor_cores(); }
 };
 
-template <class Math, int kM_, int kN_, Along kAlongA, Along kAlongB>
+// kPrepared says that the operands have been through Math::prepare. Three stages fit every card,
+// and leave it to a second block to keep the tensor cores busy. With more, one block does that alone.
+template <class Math, int kM_, int kN_, Along kAlongA, Along kAlongB, bool kPrepared = false, int kStages = 3>
 struct TileProduct {
   using Element = typename Math::Element;
   static constexpr int kM = kM_, kN = kN_, kThreads = 256;
@@ -140,11 +157,12 @@ struct TileProduct {
   using A = OperandStage<Element, kM, kDepth, kThreads, kAlongA>;
   using B = OperandStage<Element, kN, kDepth, kThreads, kAlongB>;
   static constexpr int kStageBytes = A::kBytes + B::kBytes;
-  static constexpr int kStages = 3;  // some cards give a block only 99 KB
+  static constexpr int kInFlight = kStages > 3, kAhead = kStages - 1 - kInFlight;
+  static constexpr bool kOnWgmma = ptx::kHasWgmma && !Math::kExact && (sizeof(Element) == 2 || kPrepared);
   // The finished tile replaces the stages, as floats [kM][kSumStride].
   static constexpr int kSumStride = kN + 8;
   static constexpr int kSharedBytes = std::max(kStages * kStageBytes, kM * kSumStride * 4);
-  static constexpr int kBlocksAtOnce = kM * kN > 128 * 64 || sizeof(Element) == 4 ? 2 : 3;
+  static constexpr int kBlocksAtOnce = kInFlight ? 1 : kM * kN > 128 * 64 || sizeof(Element) == 4 ? 2 : 3;
 
   // Sums over `stages` stages of depth, and returns the tile, visible to the whole block.
   template <class SourceA, class SourceB>
@@ -159,18 +177,20 @@ struct TileProduct {
       ptx::commit_copies();
     };
 
-    std::conditional_t<ptx::kHasWgmma && sizeof(Element) == 2, WarpgroupSums<Math, A, B, kM, kN>, WarpSums<Math, A, B, kM, kN>> sums;
+    std::conditional_t<kOnWgmma, WarpgroupSums<Math, A, B, kM, kN, kInFlight>, WarpSums<Math, A, B, kM, kN, kPrepared>> sums;
 #pragma unroll
-    for (int stage = 0; stage < kStages - 1; ++stage) fill(stage, stage);
+    for (int stage = 0; stage < kAhead; ++stage) fill(stage, stage);
 #pragma unroll 1
-    for (int stage = 0, slot = 0, free = kStages - 1; stage < stages; ++stage) {
-      ptx::await_copies<kStages - 2>();
+    for (int stage = 0, slot = 0, free = kAhead; stage < stages; ++stage) {
+      ptx::await_copies<kAhead - 1>();
       sums.before_barrier();
       __syncthreads();
       const uint32_t at = shared + slot * kStageBytes;
-      sums.add(at, at + A::kBytes, [&] { fill(stage + kStages - 1, free); });
-      free = slot, slot = slot + 1 == kStages ? 0 : slot + 1;
+      sums.add(at, at + A::kBytes, [&] { fill(stage + kAhead, free); });
+      free = free + 1 == kStages ? 0 : free + 1;
+      slot = slot + 1 == kStages ? 0 : slot + 1;
     }
+    sums.finish();
 
     __syncthreads();
     const int lane = threadIdx.x % 32;

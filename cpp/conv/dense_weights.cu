@@ -7,22 +7,15 @@
 namespace seqops::conv {
 namespace {
 
-__device__ const uint4 kOnes[] = {{0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80},
-                                  {0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00},
-                                  {0x3f800000, 0x3f800000, 0x3f800000, 0x3f800000}};
-
 template <class Element>
-__device__ const Element* ones() {
-  const int index = sizeof(Element) == 4 ? 2 : std::is_same_v<Element, __half>;
-  return reinterpret_cast<const Element*>(kOnes + index);
-}
+constexpr uint32_t kOnes = sizeof(Element) == 4 ? 0x3f800000 : std::is_same_v<Element, __half> ? 0x3c003c00 : 0x3f803f80;
 
 // One side's elements for the far positions of a stage. No stage spans two examples.
 template <class Stage, class Element, bool kNear, bool kStarts>
 struct PositionSource {
   const Problem& p;
   const Element* channel;  // null for a row or column outside the product
-  bool reads_ones;
+  uint32_t constant;
   int offset;  // of the thread's tap
   int64_t row, last_row;
   int first;
@@ -36,19 +29,19 @@ struct PositionSource {
     const Side& side = kNear ? p.near : p.far;
     int end = channel && row <= last_row ? p.far.length(row) : 0;
     begin = 0;
-    if (kNear && !reads_ones && end > 0) {
+    if (kNear && !constant && end > 0) {
       begin = ceil_div(max(-offset, 0), p.stride);
       end = min(end, ceil_div(max(p.near.length(row) - offset, 0), p.stride));
     }
     count = max(end - begin, 0);
-    origin = reads_ones ? channel : channel + (row * side.steps + offset) * side.channels;
-    step = reads_ones ? 0 : int64_t(kNear ? p.stride : 1) * side.channels;
+    origin = channel + (row * side.steps + offset) * side.channels;
+    step = int64_t(kNear ? p.stride : 1) * side.channels;
   }
 
   __device__ Copy at(int copy) const {
     const int t = first + Stage::line(0), further = copy * Stage::kLinesPerPass;
     bool inside = uint32_t(t + further - begin) < count;
-    if constexpr (kStarts) inside = inside && (reads_ones || t + further + offset >= p.starts[row * p.far.steps + t + further]);
+    if constexpr (kStarts) inside = inside && (constant || t + further + offset >= p.starts[row * p.far.steps + t + further]);
     return {origin + t * step + further * step, inside};
   }
 
@@ -85,9 +78,9 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   const Element* near = static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
   const Element* far = static_cast<const Element*>(p.far.data) + band * columns + n;
   PositionSource<typename Product::A, Element, true, kStarts> a{
-      p, m < weight_rows ? near : m == weight_rows ? ones<Element>() : nullptr, m == weight_rows,
+      p, m <= weight_rows ? near : nullptr, m == weight_rows ? kOnes<Element> : 0,
       m / near_channels * p.dilation - p.padding, row, last_row, first};
-  PositionSource<typename Product::B, Element, false, false> b{p, n < columns ? far : nullptr, false, 0, row, last_row, first};
+  PositionSource<typename Product::B, Element, false, false> b{p, n < columns ? far : nullptr, 0, 0, row, last_row, first};
   a.enter(), b.enter();
   const float* tile = Product::run(stages, a, b);
 

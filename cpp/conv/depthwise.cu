@@ -1,5 +1,6 @@
 // A depthwise pass, forward or transposed.
 #include "conv/depthwise.cuh"
+#include "conv/toeplitz.cuh"
 
 namespace seqops::conv {
 namespace {
@@ -81,6 +82,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_convolution(
 }  // namespace
 
 void run_depthwise(const Problem& p, const Pass& pass, cudaStream_t stream) {
+  if (toeplitz::serves(p)) return toeplitz::run(p, pass, stream);
   with_window(p, [&]<class W>(W) {
     const Spacing spacing(p, W::kWidth);
     const int runs = pass.transposed ? run_count(p.near.steps, spacing.near_step, W::kRun) : run_count(p.far.steps, spacing.far_step, W::kRun);

@@ -2,6 +2,7 @@
 // of taps while it walks through its slice of the batch. With few taps that run is all of them, and
 // the same window of far gradients also gives the near side's gradient.
 #include "conv/depthwise.cuh"
+#include "conv/toeplitz.cuh"
 
 namespace seqops::conv {
 namespace {
@@ -87,6 +88,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
 }  // namespace
 
 void depthwise_gradients(const Problem& p, const WeightSums& sums, const void* weights, void* near_gradient, cudaStream_t stream) {
+  if (toeplitz::serves(p) && !near_gradient) return toeplitz::weight_sums(p, sums, stream);
   with_window(p, [&]<class W>(W) {
     using Element = typename W::Element;
     const Spacing spacing(p, W::kWidth);

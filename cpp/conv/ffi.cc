@@ -55,6 +55,7 @@ void depthwise_weights(const Call& call) {
 
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense, seqops::conv::run_pass<seqops::conv::run_dense>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv::run_depthwise>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_shallow, seqops::conv::run_pass<seqops::conv::run_shallow>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_windows>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
 SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);

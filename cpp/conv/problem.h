@@ -59,6 +59,9 @@ void run_depthwise(const Problem& problem, const Pass& pass, cudaStream_t stream
 void depthwise_gradients(const Problem& problem, const WeightSums& sums, const void* weights,
                          void* near_gradient, cudaStream_t stream);
 
+// Forward only, for one band, a window of at most 64 bytes, and far channels as for `run_dense`.
+void run_shallow(const Problem& problem, const Pass& pass, cudaStream_t stream);
+
 // For a few near channels, which the tensor cores cannot gather. The far side holds each position's
 // window [K, near channels], then zeros. The transposed pass adds the windows back up.
 void run_windows(const Problem& problem, const Pass& pass, cudaStream_t stream);

@@ -11,14 +11,14 @@ namespace {
 // In cycles, or as factors, fitted by least squares to the times of thousands of plans on an H100.
 // Arrays go by pass (forward, backward), and then by home.
 constexpr struct {
-  float product = 12.6, lone_warp = 0.613, exact_product = 6.32;
-  float spilled_piece = 65.6, operand_load = 2.41, emitted_piece = 7.26, late_pass = 362;
-  float turn[2][3] = {{198, 187, 773}, {194, 263, 480}};
-  float source[2] = {6.11, 6.68}, urgent_gate[2] = {7.08, 1.19}, send = 8.91, exact_cell = 2.54;
-  float idle_cell[2] = {529, 15.9}, idle_gate[2] = {2.75, 79}, shared_scheduler = 0.488;
-  float latency[2][3] = {{277, 506, 1270}, {459, 546, 2090}};
-  float kilobyte[2][3] = {{1.03, 49.2, 36.3}, {1.17, 32.7, 57.7}};
-  float batch_of_packets = 393, busy_kilobyte = 2.54, global_kilobyte = 0.985;
+  float product = 12.9, lone_warp = 0.59, exact_product = 6.39;
+  float spilled_piece = 64.5, operand_load = 2.15, emitted_piece = 7.56, late_pass = 392;
+  float turn[2][3] = {{202, 190, 707}, {197, 264, 629}};
+  float source[2] = {5.72, 5.97}, urgent_gate[2] = {7.41, 0.575}, send = 9.93, exact_cell = 2.35;
+  float idle_cell[2] = {546, 6.82}, idle_gate[2] = {1.57, 82}, shared_scheduler = 0.461;
+  float latency[2][3] = {{272, 503, 2210}, {468, 554, 2610}};
+  float kilobyte[2][3] = {{1.06, 51.1, 15.4}, {1.41, 34, 58.5}};
+  float batch_of_packets = 407, busy_kilobyte = 2.42, global_kilobyte = 0.962;
 } kCost;
 
 float product_cycles(const Plan& plan, bool exact) {
@@ -69,6 +69,15 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
   });
   const float weights = plan.product_warps * plan.passes * plan.chunks * plan.held.stack;
   return waves * ((plan.home == Home::kBlock ? 4000 : 8000) + 40 * weights + step * shape.steps);
+}
+
+float estimate_streamed_cycles(const Shape& shape, const Device& device) {
+  constexpr float kStage = 750, kExactStage = 4500, kLaunch = 9000;
+  const float tiles = float(shape.layers()) * ceil_div(shape.rows, 128) * ceil_div(shape.gates() * shape.units, 128);
+  const float stages = ceil_div(shape.units * element_bytes(shape.format), 128);
+  const float waves = std::max(tiles / device.multiprocessors, 1.f);
+  const float product = stages * (shape.format == Format::kFloat32 ? kExactStage : kStage);
+  return (shape.steps + 1.f) * (waves * (product + 4000) + kLaunch * (1 + shape.backward));
 }
 
 }  // namespace seqops::rnn

@@ -47,7 +47,9 @@ void run(const Call& call, const Problem& problem) {
   const auto fixed = [&](const char* name) { return free ? 0 : int(call.integer_override(name)); };
   const Overrides overrides{std::string(free ? "" : call.text_override("rnn_home")), fixed("rnn_strand"), fixed("rnn_holding")};
   Device device = current_device();
-  if (fixed("rnn_no_clusters")) device.clusters = {}, device.cell_threads = 128;
+  if (fixed("rnn_as_ampere")) {
+    device = {device.multiprocessors, std::min(device.shared_bytes, 163 * 1024), 128};
+  }
   const Plan plan = remembered_plan(problem, device, overrides);
   if (plan.home == Home::kStreamed) {
     run_streamed(problem, device, call.stream);

@@ -141,7 +141,11 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
-  const Plan plan = plans.empty() ? Plan{Home::kStreamed} : std::ranges::min(plans, {}, &Plan::cycles);
+  Plan plan{.home = Home::kStreamed, .cycles = estimate_streamed_cycles(shape, device)};
+  for (const Plan& other : plans) {
+    const bool forced = plan.home == Home::kStreamed && !overrides.home.empty();
+    if (forced || other.cycles < plan.cycles) plan = other;
+  }
   if (!overrides.home.empty() && overrides.home != kHomeNames[int(plan.home)]) {
     throw std::runtime_error("this layer does not fit the home " + std::string(overrides.home));
   }
@@ -152,14 +156,15 @@ WorkspaceTerms workspace_terms(int gates, int units, int directions, int element
   constexpr int64_t kMostBlocks = 160, kMostResidentBytes = kMostBlocks * 352 * 1024;
   const int64_t padded = units + 64;
   const int64_t weights = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
-  // Streamed: one operand, and the sums of every slice. Backward has the wider operand and may
-  // take all slices, forward has the wider sums and takes 1 / gates of the slices.
+  // Streamed: a copy of the weights; and per row, two copies of h, or one of the gates' gradients
+  // and the sums of every slice.
+  const int64_t copy = int64_t(gates) * units * units * element_bytes;
   const int64_t streamed = int64_t(units) * (gates * element_bytes + kMaxStreamedSlices * 4);
   // Grid: two mailboxes for each block that a row's team can have.
   const int64_t team = std::min<int64_t>(units / 8, kMostBlocks);
   const int64_t cap = ceil_div(kMostBlocks * 4 * kTileRows, team * directions);
   return {directions * streamed, directions * team * 2 * padded * element_bytes, cap,
-          directions * std::min(weights, kMostResidentBytes)};
+          directions * std::max(copy, std::min(weights, kMostResidentBytes))};
 }
 
 }  // namespace seqops::rnn

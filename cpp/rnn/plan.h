@@ -108,12 +108,13 @@ constexpr bool doubles_sums(Home home, bool backward) {
 
 // The time of a plan, from a model fitted to measurements on Hopper.
 float estimate_cycles(const Plan& plan, const Shape& shape);
+float estimate_streamed_cycles(const Shape& shape, const Device& device);
 
 // Every resident plan that fits.
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
                             const Overrides& overrides);
 
-// The fastest of them by its estimate, or else the streamed kernel.
+// The fastest of them and the streamed kernel, by their estimates.
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides);
 
@@ -124,7 +125,7 @@ struct WorkspaceTerms {
 };
 WorkspaceTerms workspace_terms(int gates, int units, int directions, int element_bytes);
 
-// The streamed kernel cuts a product's depth into at most this many slices.
+// The streamed kernel cuts the backward product's depth into at most this many slices.
 constexpr int kMaxStreamedSlices = 8;
 
 }  // namespace seqops::rnn

@@ -1,7 +1,6 @@
-// The recurrence for weights that fit nowhere on chip. Each step is a matrix product, cut along its
-// depth until it fills the card, and a pass over the cells that adds up the slices.
-//
-// The workspace holds the operand [layer][B][depth], then the sums [layer][slice][B][extent].
+// The recurrence for weights that fit nowhere on chip. Each step is a matrix product. Forward, a
+// tile holds whole units and runs their cells. Backward has too few tiles to fill the card, so its
+// depth is cut into slices, and a second kernel adds them up and runs the cells.
 #include "common/tile_product.cuh"
 #include "rnn/launchers.h"
 #include "rnn/strand.cuh"
@@ -9,115 +8,147 @@
 namespace seqops::rnn {
 namespace {
 
-constexpr int kStrand = 4, kCellThreads = 128;
+constexpr int kStrand = 4, kCellThreads = 128, kTileColumns = 128;
 
-struct StepBuffers {
+// The parts of the workspace.
+template <class Element>
+struct Buffers {
   int depth, extent, slices;
-  void* operand;
-  float* sums;
+  Element* weights;  // [layer][extent][depth]
+  Element* operand;  // [layer][B][depth], and forward a second copy for odd steps
+  float* sums;       // backward: [layer][slice][B][extent]
+
+  __device__ Element* row(const Problem& p, int layer, int row, int step) const {
+    const int64_t copy = p.backward ? 0 : step % 2 * p.layers();
+    return operand + ((copy + layer) * p.rows + row) * depth;
+  }
 };
 
-template <class Math, bool kBackward, int kRows>
-using StepProduct = TileProduct<Math, kRows, 128, Along::kDepth,
-                                kBackward ? Along::kDepth : Along::kExtent>;
-
-template <class Product>
-__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void streamed_product(
-    const __grid_constant__ Problem p, const StepBuffers buffers) {
-  using Element = typename Product::Element;
-  const int row_tiles = ceil_div(p.rows, Product::kM), column_tiles = ceil_div(buffers.extent, Product::kN);
-  const int first_row = blockIdx.x % row_tiles * Product::kM;
-  const int first_column = blockIdx.x / row_tiles % column_tiles * Product::kN;
-  const int64_t layer = blockIdx.x / row_tiles / column_tiles;
-  const int stages = ceil_div(ceil_div(buffers.depth, Product::kDepth), buffers.slices);
-  const int depth = blockIdx.y * stages * Product::kDepth, width = p.gates() * p.units;
-
-  const MatrixSource<typename Product::A, Element> operand{
-      static_cast<const Element*>(buffers.operand) + layer * p.rows * buffers.depth,
-      buffers.depth, first_row, p.rows, depth, buffers.depth};
-  const MatrixSource<typename Product::B, Element> weights{
-      static_cast<const Element*>(p.weights) + layer * p.units * width,
-      width, first_column, buffers.extent, depth, buffers.depth};
-  const float* tile = Product::run(stages, operand, weights);
-
-  float* sums = buffers.sums + (layer * buffers.slices + blockIdx.y) * p.rows * buffers.extent;
-  for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
-    const int m = i / Product::kN, n = i % Product::kN;
-    if (first_row + m < p.rows && first_column + n < buffers.extent) {
-      WidePack<float>::load(tile + m * Product::kSumStride + n)
-          .store(sums + int64_t(first_row + m) * buffers.extent + first_column + n);
-    }
+// Forward, the weights are transposed and each unit's gates put together. Both ways they are
+// prepared for the tensor cores. A block moves 32 x 32 weights of one gate.
+template <class Math>
+__global__ void copy_weights(const __grid_constant__ Problem p, typename Math::Element* to) {
+  using Element = typename Math::Element;
+  __shared__ float tile[32][33];
+  Digits digits{blockIdx.x};
+  const int unit = 32 * digits.take(ceil_div(p.units, 32)), gate = digits.take(p.gates());
+  const int source = 32 * digits.take(ceil_div(p.units, 32)), width = p.gates() * p.units;
+  const int64_t layer = int64_t(digits.rest) * p.units * width;
+  const int line = threadIdx.x / 8, along = threadIdx.x % 8 * 4;
+  const int64_t at = layer + int64_t(source + line) * width + gate * p.units + unit + along;
+  float values[4] = {};
+  if (source + line < p.units && unit + along < p.units) {
+    load_into(values, static_cast<const Element*>(p.weights) + at);
+    if (p.backward) as_operand<Math>(values).store(to + at);
+  }
+  if (p.backward) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tile[along + i][line] = values[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = tile[line][along + i];
+  if (unit + line < p.units && source + along < p.units) {
+    as_operand<Math>(values).store(to + layer + int64_t((unit + line) * p.gates() + gate) * p.units + source + along);
   }
 }
 
-// A cell thread's strand, and its part of the buffers.
-struct Place {
-  int layer, row, unit;
+template <class Product>
+__device__ const float* multiply(const Problem& p, const Buffers<typename Product::Element>& buffers, int step, int layer,
+                                 int first_row, int first_column, int slice) {
+  using Element = typename Product::Element;
+  const int stages = ceil_div(ceil_div(buffers.depth, Product::kDepth), buffers.slices);
+  const int depth = slice * stages * Product::kDepth;
+  const Element* weights = buffers.weights + int64_t(layer) * buffers.extent * buffers.depth;
+  return Product::run(
+      stages,
+      MatrixSource<typename Product::A, Element>(buffers.row(p, layer, 0, step), buffers.depth, first_row, p.rows, depth, buffers.depth),
+      MatrixSource<typename Product::B, Element>(weights, buffers.depth, first_column, buffers.extent, depth, buffers.depth));
+}
 
-  __device__ explicit Place(const Problem& p) {
-    const int64_t strand = int64_t(blockIdx.x) * kCellThreads + threadIdx.x;
-    const int per_row = p.units / kStrand;
-    unit = strand % per_row * kStrand, row = strand / per_row % p.rows, layer = strand / per_row / p.rows;
-  }
+constexpr int tile_units(int gates) { return kTileColumns / gates / 8 * 8; }
 
-  template <class Element>
-  __device__ Element* operand(const Problem& p, const StepBuffers& buffers) const {
-    return static_cast<Element*>(buffers.operand) + (int64_t(layer) * p.rows + row) * buffers.depth + unit;
-  }
-
-  __device__ void add_sums(const Problem& p, const StepBuffers& buffers, int column,
-                           float (&total)[kStrand]) const {
-    for (int slice = 0; slice < buffers.slices; ++slice) {
-      const int64_t line = (int64_t(layer) * buffers.slices + slice) * p.rows + row;
-      const auto part = Pack<float, kStrand>::load(buffers.sums + line * buffers.extent + column + unit);
-#pragma unroll
-      for (int u = 0; u < kStrand; ++u) total[u] += part[u];
+template <class Math, class Cell, class Product>
+__device__ void advance_tile(const Problem& p, const Buffers<typename Math::Element>& buffers, const float* tile, int step,
+                             int layer, int first_row, int first_unit) {
+  constexpr int kStrands = tile_units(Cell::kGates) / kStrand;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < Product::kM * kStrands; i += Product::kThreads) {
+    const int row = first_row + i / kStrands, unit = first_unit + i % kStrands * kStrand;
+    if (row >= p.rows || unit >= p.units) continue;
+    ForwardStrand<Math, Cell, kStrand> strand(p, layer, row, unit);
+    if (step < 0) {
+      strand.start(p);
+    } else {
+      strand.resume(p);
+      float product[kStrand * Cell::kGates];
+      load_into(product, tile + i / kStrands * Product::kSumStride + i % kStrands * kStrand * Cell::kGates);
+      strand.store(p, step, strand.advance(p, step, strand.fetch(p, step), product));
     }
+    strand.prefetch(p, min(step + 1, p.steps - 1));
+    float h[kStrand];
+    strand.read_h(h);
+    as_operand<Math>(h).store(buffers.row(p, layer, row, step + 1) + unit);
+    strand.finish(p);
   }
-};
+}
 
 // Step -1 only lays out the initial state.
-template <class Math, class Cell>
-__global__ __launch_bounds__(kCellThreads) void streamed_cells_forward(
-    const __grid_constant__ Problem p, const StepBuffers buffers, int step) {
-  const Place place(p);
-  if (place.layer >= p.layers()) return;
-  ForwardStrand<Math, Cell, kStrand> strand(p, place.layer, place.row, place.unit);
-  if (step < 0) {
-    strand.start(p);
-  } else {
-    strand.resume(p);
-    const auto in = strand.fetch(p, step);
-    float product[kStrand * Cell::kGates];
-#pragma unroll
-    for (int g = 0; g < Cell::kGates; ++g) {
-      float sums[kStrand] = {};
-      place.add_sums(p, buffers, g * p.units, sums);
-#pragma unroll
-      for (int u = 0; u < kStrand; ++u) product[u * Cell::kGates + g] = sums[u];
+template <class Math, class Product>
+__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void streamed_forward(
+    const __grid_constant__ Problem p, const Buffers<typename Math::Element> buffers, int step) {
+  Digits digits{blockIdx.x};
+  const int first_row = digits.take(ceil_div(p.rows, Product::kM)) * Product::kM, units = tile_units(p.gates());
+  const int first_unit = digits.take(ceil_div(p.units, units)) * units, layer = digits.rest;
+  ptx::follow_previous_kernel();
+  const float* tile = step < 0 ? nullptr : multiply<Product>(p, buffers, step, layer, first_row, first_unit * p.gates(), 0);
+  with_cell<Math::kExact>(p.cell, [&]<class Cell>(Cell) {
+    advance_tile<Math, Cell, Product>(p, buffers, tile, step, layer, first_row, first_unit);
+  });
+}
+
+template <class Product>
+__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void streamed_backward_product(
+    const __grid_constant__ Problem p, const Buffers<typename Product::Element> buffers) {
+  Digits digits{blockIdx.x};
+  const int first_row = digits.take(ceil_div(p.rows, Product::kM)) * Product::kM;
+  const int first_column = digits.take(ceil_div(p.units, Product::kN)) * Product::kN;
+  const int slice = digits.take(buffers.slices), layer = digits.rest;
+  ptx::follow_previous_kernel();
+  const float* tile = multiply<Product>(p, buffers, 0, layer, first_row, first_column, slice);
+  float* sums = buffers.sums + (int64_t(layer) * buffers.slices + slice) * p.rows * p.units;
+#pragma unroll 4
+  for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
+    const int m = i / Product::kN, n = i % Product::kN;
+    if (first_row + m < p.rows && first_column + n < p.units) {
+      WidePack<float>::load(tile + m * Product::kSumStride + n).store(sums + int64_t(first_row + m) * p.units + first_column + n);
     }
-    strand.store(p, step, strand.advance(p, step, in, product));
   }
-  float h[kStrand];
-  strand.read_h(h);
-  as_operand<Math>(h).store(place.operand<typename Math::Element>(p, buffers));
-  strand.finish(p);
 }
 
 // Step -1 only takes in the last product.
 template <class Math, class Cell>
-__global__ __launch_bounds__(kCellThreads) void streamed_cells_backward(
-    const __grid_constant__ Problem p, const StepBuffers buffers, int step) {
-  const Place place(p);
-  if (place.layer >= p.layers()) return;
-  BackwardStrand<Math, Cell, kStrand> strand(p, place.layer, place.row, place.unit);
+__global__ __launch_bounds__(kCellThreads) void streamed_backward_cells(
+    const __grid_constant__ Problem p, const Buffers<typename Math::Element> buffers, int step) {
+  Digits digits{blockIdx.x};
+  const int unit = (digits.take(ceil_div(p.units, kCellThreads * kStrand)) * kCellThreads + threadIdx.x) * kStrand;
+  const int row = digits.take(p.rows), layer = digits.rest;
+  ptx::follow_previous_kernel();
+  if (unit >= p.units) return;
+  BackwardStrand<Math, Cell, kStrand> strand(p, layer, row, unit);
   const auto in = strand.fetch(p, max(step, 0));
   if (step == p.steps - 1) {
     strand.start(p);
   } else {
+    Pack<float, kStrand> parts[kMaxStreamedSlices] = {};
+#pragma unroll
+    for (int slice = 0; slice < kMaxStreamedSlices; ++slice) {
+      const int64_t line = (int64_t(layer) * buffers.slices + slice) * p.rows + row;
+      if (slice < buffers.slices) parts[slice] = parts[0].load(buffers.sums + line * p.units + unit);
+    }
     strand.resume(p);
     float product[kStrand] = {};
-    place.add_sums(p, buffers, 0, product);
+#pragma unroll
+    for (int i = 0; i < kMaxStreamedSlices * kStrand; ++i) product[i % kStrand] += parts[i / kStrand][i % kStrand];
     strand.absorb(product);
   }
   if (step < 0) return strand.finish(p);
@@ -127,50 +158,49 @@ __global__ __launch_bounds__(kCellThreads) void streamed_cells_backward(
     float sides[kStrand];
 #pragma unroll
     for (int u = 0; u < kStrand; ++u) sides[u] = out.hidden_side(u, g);
-    as_operand<Math>(sides).store(place.operand<typename Math::Element>(p, buffers) + g * p.units);
+    as_operand<Math>(sides).store(buffers.row(p, layer, row, 0) + g * p.units + unit);
   }
   strand.store(p, step, out);
   strand.suspend(p);
 }
 
-template <class Math, bool kBackward, class Product>
+template <class Math, int kRows, int kStages>
 void run_steps(const Problem& p, const Device& device, cudaStream_t stream) {
+  using Element = typename Math::Element;
+  using Product = TileProduct<Math, kRows, kTileColumns, Along::kDepth, Along::kDepth, true, kStages>;
   const int width = p.gates() * p.units;
-  StepBuffers buffers{kBackward ? width : p.units, kBackward ? p.units : width};
-  const int64_t tiles = int64_t(p.layers()) * ceil_div(p.rows, Product::kM) * ceil_div(buffers.extent, Product::kN);
-  const int most = std::min(kMaxStreamedSlices / (kBackward ? 1 : p.gates()),
-                            ceil_div(buffers.depth, 4 * Product::kDepth));
-  buffers.slices = std::clamp<int64_t>(2 * device.multiprocessors / tiles, 1, most);
-  const int64_t lines = int64_t(p.layers()) * p.rows;
-  buffers.operand = p.workspace;
-  buffers.sums = reinterpret_cast<float*>(p.workspace + lines * buffers.depth * element_bytes(p.format));
+  const int64_t lines = int64_t(p.layers()) * p.rows, squares = ceil_div(p.units, 32);
+  Buffers<Element> buffers{p.backward ? width : p.units, p.backward ? p.units : width, 1, reinterpret_cast<Element*>(p.workspace)};
+  buffers.operand = buffers.weights + int64_t(p.layers()) * p.units * width;
+  buffers.sums = reinterpret_cast<float*>(buffers.operand + lines * buffers.depth);
+  launch(copy_weights<Math>, {grid_size(squares * squares * p.gates() * p.layers()), 256}, stream, p, buffers.weights);
 
-  const Grid product{dim3(grid_size(tiles), buffers.slices), Product::kThreads, Product::kSharedBytes};
-  const Grid cells{grid_size(ceil_div(lines * p.units / kStrand, kCellThreads)), kCellThreads};
+  const bool overlaps = device.clusters[2] > 0;
+  const int64_t tiles = int64_t(p.layers()) * ceil_div(p.rows, kRows) * ceil_div(p.units, p.backward ? kTileColumns : tile_units(p.gates()));
+  if (p.backward) {
+    const int most = std::min(kMaxStreamedSlices, ceil_div(width, 4 * Product::kDepth));
+    buffers.slices = std::clamp<int64_t>(Product::kBlocksAtOnce * device.multiprocessors / tiles, 1, most);
+  }
+  const Grid product{grid_size(tiles * buffers.slices), Product::kThreads, Product::kSharedBytes, overlaps};
+  if (!p.backward) {
+    for (int step = -1; step < p.steps; ++step) launch(streamed_forward<Math, Product>, product, stream, p, buffers, step);
+    return;
+  }
+  const Grid cells{grid_size(lines * ceil_div(p.units, kCellThreads * kStrand)), kCellThreads, 0, overlaps};
   with_cell<Math::kExact>(p.cell, [&]<class Cell>(Cell) {
-    const auto kernel = kBackward ? streamed_cells_backward<Math, Cell> : streamed_cells_forward<Math, Cell>;
-    for (int round = 0; round <= p.steps; ++round) {
-      if (round > 0) launch(streamed_product<Product>, product, stream, p, buffers);
-      launch(kernel, cells, stream, p, buffers, kBackward ? p.steps - 1 - round : round - 1);
+    for (int step = p.steps - 1; step >= -1; --step) {
+      launch(streamed_backward_cells<Math, Cell>, cells, stream, p, buffers, step);
+      if (step >= 0) launch(streamed_backward_product<Product>, product, stream, p, buffers);
     }
   });
-}
-
-template <class Math, bool kBackward>
-void run_pass(const Problem& p, const Device& device, cudaStream_t stream) {
-  if (p.rows > 64) {
-    run_steps<Math, kBackward, StepProduct<Math, kBackward, 128>>(p, device, stream);
-  } else {
-    run_steps<Math, kBackward, StepProduct<Math, kBackward, 64>>(p, device, stream);
-  }
 }
 
 }  // namespace
 
 void run_streamed(const Problem& problem, const Device& device, cudaStream_t stream) {
   with_math(problem.format, [&]<class Math>(Math) {
-    problem.backward ? run_pass<Math, true>(problem, device, stream)
-                     : run_pass<Math, false>(problem, device, stream);
+    if (device.shared_bytes < 200 * 1024) return run_steps<Math, 64, 3>(problem, device, stream);
+    problem.rows > 64 ? run_steps<Math, 128, 6>(problem, device, stream) : run_steps<Math, 64, 8>(problem, device, stream);
   });
 }
 

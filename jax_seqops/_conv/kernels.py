@@ -128,7 +128,7 @@ class Depthwise(Kernels):
 
     def _sum(self, near: jax.Array, far: jax.Array, fused: bool) -> tuple[Any, ...]:
         taps, _, channels = self.kernel.shape
-        tiles = math.ceil(channels / 128) * math.ceil(taps / 16) if taps > 8 else math.ceil(channels / 256) * math.ceil(taps / 4)
+        tiles = math.ceil(channels / 64) if taps > 8 else math.ceil(channels / 256) * math.ceil(taps / 4)
         results = [_partial_sums(far, taps, tiles, 128), Result(near.shape[1:], near.dtype) if fused else None]
         total, d_near = self._call("conv_depthwise_weights", near, [far, Shared(self.kernel if fused else None)], results)
         total = total.sum(0)
@@ -156,6 +156,10 @@ class FewChannels(Kernels):
         return self._pass("conv_windows", near, shape, None, transposed=False)[0]
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
+        taps, near, far = self.kernel.shape
+        size = x.dtype.itemsize
+        if not options["transposed"] and taps * near * size <= 64 and far * size % 16 == 0:
+            return self._pass("conv_shallow", x, (steps, far), self.kernel, **options)
         if not options["transposed"]:
             return self._product().cross(self._windows(x, steps), steps, **options)
         (windows,) = self._product().cross(x, x.shape[1], transposed=True)

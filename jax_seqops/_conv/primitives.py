@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_seqops._conv import kernels, reference
+from jax_seqops._conv import kernels, reference, routing
 from jax_seqops._conv.reference import ACTIVATIONS, Config
 from jax_seqops._core import numerics
 from jax_seqops._core.ffi import Launcher
@@ -22,8 +22,13 @@ def _saved(config: Config, shapes: Shapes) -> Results:
     return {"before_activation": _results(config, shapes)["y"]} if config.activation else {}
 
 
+def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kernels:
+    ours = kernels.choose(config, launch, operands)
+    return ours if launch.required else routing.route(ours)
+
+
 def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
-    y, *before = kernels.choose(config, launch, operands).cross(
+    y, *before = _passes(config, launch, operands).cross(
         operands["x"],
         config.steps,
         transposed=config.transposed,
@@ -37,7 +42,7 @@ def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> 
 def _backward(
     config: Config, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays
 ) -> Arrays:
-    passes, x, dy = kernels.choose(config, launch, operands), operands["x"], gradients["y"]
+    passes, x, dy = _passes(config, launch, operands), operands["x"], gradients["y"]
     if config.activation:
         before = saved["before_activation"].astype(jnp.float32)
         (wide,) = jax.vjp(ACTIVATIONS[config.activation], before)[1](dy.astype(jnp.float32))

@@ -38,7 +38,7 @@ class Config:
     exact: bool = False
 
 
-def _convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
     taps, near_channels, far_channels = kernel.shape
     span, steps = (taps - 1) * config.dilation, x.shape[1]
     if config.transposed:
@@ -91,7 +91,7 @@ def convolution(
 ) -> Arrays:
     dtype, wide = x.dtype, numerics.sum_dtype(x.dtype)
     x, kernel = numerics.zero_padding(x, lengths).astype(wide), numerics.as_operand(kernel, dtype)
-    y = _convolve(config, x, kernel) if starts is None else _convolve_from(config, x, kernel, starts)
+    y = convolve(config, x, kernel) if starts is None else _convolve_from(config, x, kernel, starts)
     if bias is not None:
         y += bias.astype(wide)[None, None]
     y = ACTIVATIONS[config.activation](y)

@@ -35,6 +35,8 @@ class Launcher:
 
     devices: int
     overrides: tuple[tuple[str, bool | int | str], ...]
+    required: bool
+    """Whether the caller asked for our kernels even where XLA is faster."""
 
     def __call__(
         self,

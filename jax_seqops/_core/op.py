@@ -65,6 +65,7 @@ class Op:
       saved: `(config, shapes)` to the activations that `forward` saves for `backward`.
       self_adjoint: the name of an operand that the op maps linearly and symmetrically to its
         single result. The gradient is then the op itself, and that operand is not kept.
+      too_small: given the shape of `x`, whether the reference is faster on a CUDA device too.
     """
 
     def __init__(
@@ -78,9 +79,11 @@ class Op:
         backward: Backward | None = None,
         saved: Callable[[Any, Shapes], Results] = lambda config, shapes: {},
         self_adjoint: str | None = None,
+        too_small: Callable[[tuple[int, ...]], bool] = lambda shape: False,
     ) -> None:
         self._name, self._shared, self._reference = name, shared, reference
         self._forward, self._saved, self._self_adjoint = forward, saved, self_adjoint
+        self._too_small = too_small
         self._outer = Primitive(
             name,
             shared,
@@ -144,6 +147,8 @@ class Op:
                 f'implementation="cuda" has no kernel for {no_kernel_for}; expected None or "xla"'
             )
         call = Call(config, implementation == "cuda", overrides.current())
+        if implementation is None and self._too_small(arrays["x"].shape[1:]):
+            call = dataclasses.replace(call, use_reference=True)
         plain = implementation == "xla" or no_kernel_for or arrays["x"].size == 0
         with jax.named_scope(self._name):
             outputs = (self._outer.reference if plain else self._outer)(call, arrays)
@@ -165,9 +170,8 @@ class Op:
 
     def _forward_reference(self, call: Call, arrays: Arrays) -> Arrays:
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-        # Nothing reads these. NaN makes it loud if a kernel on another device ever does.
         unread = {
-            name: jnp.full((arrays["x"].shape[0], *result.shape), jnp.nan, result.dtype)
+            name: jnp.zeros((arrays["x"].shape[0], *result.shape), result.dtype)
             for name, result in self._saved(call.config, shapes).items()
         }
         return self._reference(call.config, **arrays) | _tag(_SAVED, unread)

@@ -29,6 +29,8 @@ class Call:
     """The op's own options, hashable."""
     require_cuda: bool
     overrides: Overrides
+    use_reference: bool = False
+    """Even on a CUDA device."""
     wrt: tuple[str, ...] = ()
     """The operands whose gradients are wanted."""
 
@@ -170,10 +172,10 @@ class Primitive:
         if failure:
             _warn_once(failure)
         explicit = any(any(aval.sharding.spec) for aval in ctx.avals_in)
-        launcher = Launcher(1 if explicit else _device_count(ctx), call.overrides)
+        launcher = Launcher(1 if explicit else _device_count(ctx), call.overrides, call.require_cuda)
 
         def one_group(arrays: Arrays) -> Arrays:
-            if on_cuda and not failure:
+            if on_cuda and not failure and not call.use_reference:
                 return self._cuda(call, launcher, arrays)
             return self._reference(call, arrays)
 

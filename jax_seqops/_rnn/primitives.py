@@ -231,4 +231,6 @@ layer_op = Op(
     forward=_forward,
     backward=_backward,
     saved=_saved,
+    # One step is two products and a fusion, and would not repay loading the weights on chip.
+    too_small=lambda shape: shape[1] == 1,
 )

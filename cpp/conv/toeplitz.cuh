@@ -1,0 +1,54 @@
+// What the tensor-core depthwise kernels share. They serve 16-bit data with a stride of 1, where
+// many taps would leave the sliding window bound by arithmetic.
+//
+// A 32-bit word holds two channels at one position, so eight positions of a pair of channels make
+// the depth of one mma.sync. Half of each product is spent on keeping the two apart. A block takes
+// 64 channels, eight to a warp, and a tile of positions that lie a dilation apart.
+#pragma once
+
+#include "conv/epilogue.cuh"
+
+namespace seqops::conv::toeplitz {
+
+constexpr int kThreads = 256, kChannels = 64, kPairs = 4;
+// Eight positions and kMostTaps taps span kSteps runs of eight.
+constexpr int kSteps = 5, kMostTaps = 8 * kSteps - 7;
+// A tile is eight strips, which are the columns or the depth of a product.
+constexpr int kStrip = 32, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
+
+inline bool serves(const Problem& p) {
+  return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 && p.taps <= kMostTaps &&
+         p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 4 && p.dilation <= 1 << 16 &&
+         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 128 * 1024;
+}
+
+constexpr int tile_count(int positions, int dilation) {
+  return std::min(dilation, positions) * ceil_div(ceil_div(positions, dilation), kTile);
+}
+constexpr int tile_start(int tile, int dilation) { return tile / dilation * dilation * kTile + tile % dilation; }
+
+// Where a line's 16 bytes for `warp` lie. A quarter of a warp reads four neighbouring lines of two
+// strips, or two neighbouring lines of four strips two apart; each meets every bank once.
+__device__ inline int place(int line, int warp) {
+  const int strip = line / kStrip;
+  return line * 128 + (warp ^ line % 4 ^ strip % 2 * 4 ^ strip & 6) * 16;
+}
+
+// Starts copying kLines positions of one example, with zeros outside its length.
+template <int kLines, class Element>
+__device__ inline void fill(uint32_t to, const Side& side, int64_t row, int first_channel, int first, int dilation) {
+  const int chunk = threadIdx.x % 8, channel = first_channel + 8 * chunk;
+  const uint32_t length = channel < side.channels ? side.length(row) : 0;
+  int position = first + threadIdx.x / 8 * dilation;
+  const Element* from = static_cast<const Element*>(side.data) + (row * side.steps + position) * side.channels + channel;
+#pragma unroll
+  for (int pass = 0; pass < kLines / 32; ++pass) {
+    ptx::copy_async(to + place(32 * pass + threadIdx.x / 8, chunk), from, uint32_t(position) < length);
+    position += 32 * dilation, from += int64_t(32 * dilation) * side.channels;
+  }
+}
+
+void run(const Problem& problem, const Pass& pass, cudaStream_t stream);
+void weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);
+
+}  // namespace seqops::conv::toeplitz

@@ -1,0 +1,153 @@
+"""Compares random problems with float64: `python tests/stress.py --cases 1000 --log FILE`.
+
+A case is fixed by its seed. Sizes crowd around the kernels' boundaries, and padding, results and
+workspaces start as NaN. Seeds that the log shows as passed are not run again.
+"""
+
+import argparse
+import multiprocessing
+import os
+import pathlib
+from concurrent.futures import ProcessPoolExecutor
+
+import conftest
+import jax
+import numpy as np
+import oracle
+from rnn_cases import CELLS, check_layer, with_nan_padding
+from support import FORMATS, assert_close, assert_equal, check_against_float64, normal, with_gradients
+
+import jax_seqops as so
+from jax_seqops._core.overrides import override
+
+
+class Draw:
+    """Random choices, which it remembers for the log."""
+
+    def __init__(self, seed):
+        self.rng, self.seed, self.made = np.random.default_rng(seed), seed, {}
+
+    def one(self, name, *choices):
+        self.made[name] = choices[self.rng.integers(len(choices))]
+        return self.made[name]
+
+    def near(self, name, *edges):
+        return self.one(name, *(max(edge + by, 1) for edge in edges for by in (-1, 0, 0, 1)))
+
+    def lengths(self, batch, steps):
+        lengths = self.rng.integers(0, steps + 1, batch)
+        lengths[self.rng.integers(batch)] = steps
+        return lengths
+
+
+def recurrent(draw, implementation, large):
+    cell, both = draw.one("cell", *CELLS), draw.one("bidirectional", False, True)
+    hidden = draw.near("hidden", 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
+    batch = draw.near("batch", 2, 4, 8, 16, *[64, 132] * (large and hidden < 300))
+    init = {"bidirectional": both, "skip_input": draw.one("skip", cell != "relu", False, False)}
+    if cell == "lstm":
+        init["proj_size"] = draw.one("projection", 0, 0, 0, hidden // 2 + 4)
+    call = {"reverse": not both and draw.one("reverse", False, True)}
+    home = draw.one("home", "", "", "streamed", *["grid", "cluster"] * (16 < hidden < 300))
+    inputs = hidden if init["skip_input"] else draw.near("inputs", 8, 32)
+    format, steps = draw.one("format", *FORMATS), draw.near("steps", 2, 4, 8, 12)
+    masks = draw.one("masks", False, True)
+    with override(rnn_home=home):
+        check_layer(implementation, format, cell, batch, steps, hidden, inputs=inputs, masks=masks, call=call, seed=draw.seed, **init)
+
+
+def convolution(draw, implementation, large):
+    kind, format = draw.one("kind", "dense", "grouped", "depthwise", "depthwise", "few"), draw.one("format", *FORMATS)
+    function = draw.one("function", "conv1d", "conv1d", "causal_conv1d", "conv_transpose1d")
+    if kind == "depthwise":
+        groups, near, far, taps = draw.near("groups", 8, 64, 72, 256), 1, 1, draw.near("taps", 3, 8, 16, 33)
+    else:
+        groups = draw.one("groups", 2, 3) if kind == "grouped" else 1
+        near = draw.one("near", 1, 2, 3) if kind == "few" else draw.near("near", 8, 16, 64)
+        far, taps = draw.near("far", 8, 64, 128), draw.near("taps", 2, 4, 16)
+    dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.near("batch", 2, 3)
+    steps = (taps - 1) * dilation + draw.near("steps", 8, 64, *[128, 256] * large)
+    lengths = draw.lengths(batch, steps)
+    options = {"groups": groups, "dilation": dilation, "lengths": lengths, "precision": FORMATS[format][1]}
+    channels = [near * groups, far * groups]
+    if function == "causal_conv1d":
+        options["resets"] = draw.rng.random((batch, steps)) < 0.05 if draw.one("resets", False, True) else None
+    else:
+        options |= {"stride": draw.one("stride", 1, 1, 2, 3), "padding": draw.one("padding", 0, (3, 0), (1, 2))}
+    if function == "conv_transpose1d":
+        channels.reverse()
+    else:
+        options["activation"] = draw.one("activation", None, "silu", "gelu")
+    x = with_nan_padding(normal(draw.seed, batch, steps, channels[0], dtype=FORMATS[format][0]), lengths)
+    args = x, normal(1, taps, near, far * groups, scale=(taps * near) ** -0.5), normal(2, channels[1])
+    check_against_float64(lambda *a, **how: getattr(so, function)(*a, **options, **how), args, implementation, format)
+
+
+def ctc(draw, implementation, large):
+    width = draw.near("labels", 2, 31, 63, *[255, 1023] * large)
+    steps, classes = width + draw.near("spare frames", 8, 32, 2 * width), draw.near("classes", 4, 32, 128, 1024)
+    batch, blank, format = draw.near("batch", 2, 4), draw.one("blank", 0, classes - 1), draw.one("format", *FORMATS)
+    options = {"blank": blank, "apply_softmax": draw.one("softmax", True, True, False)}
+    frames, counts = draw.lengths(batch, steps), draw.lengths(batch, width)
+    labels = (draw.rng.integers(1, classes, (batch, width)) + blank) % classes
+    logits = with_nan_padding(normal(draw.seed, batch, steps, classes, dtype=FORMATS[format][0]), frames)
+
+    def loss(x):
+        return so.ctc_loss(x, labels, frames, counts, implementation=implementation, **options)
+
+    found, (gradient,) = with_gradients(loss, (logits,), np.ones(batch))
+    expected = oracle.ctc_batch(logits, labels, frames, counts, **options)
+    np.testing.assert_allclose(found, expected[0], rtol=1e-5, atol=1e-4)
+    assert_close(gradient, expected[1], FORMATS[format][3] if logits.itemsize == 2 else 1e-3)
+
+
+def dropout(draw, implementation, large):
+    shape = draw.near("rows", 2, 32), draw.near("columns", 8, 16, 2048)
+    x = normal(draw.seed, *shape, dtype=FORMATS[draw.one("format", *FORMATS)][0])
+    rate = draw.one("rate", 0.1, 0.5, 0.9)
+
+    def both(x):
+        return [so.dropout(x, rate, jax.random.key(draw.seed), implementation=i) for i in (implementation, "xla")]
+
+    assert_equal(*jax.jit(both)(x))
+
+
+OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout]
+
+
+def run_case(seed, implementation="cuda", large=True):
+    """Returns a line for the log."""
+    draw, op = Draw(seed), OPS[seed % len(OPS)]
+    try:
+        with override(poison=True):
+            op(draw, implementation, large)
+    except (AssertionError, RuntimeError) as error:
+        return f"{seed} FAILED {op.__name__} {draw.made}: {' '.join(str(error).split())[:200]}"
+    return f"{seed} passed {op.__name__} {draw.made}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--log", type=pathlib.Path, default=pathlib.Path("build/stress.log"))
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count(), 16))
+    arguments = parser.parse_args()
+    if not conftest.has_gpu():
+        raise SystemExit("the stress test needs a CUDA GPU, and JAX sees none")
+    arguments.log.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.log.open("a+", buffering=1) as log:
+        log.seek(0)
+        passed = {int(line.split()[0]) for line in log if line.split()[1:2] == ["passed"]}
+        seeds, failures = [seed for seed in range(arguments.cases) if seed not in passed], 0
+        with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+            for line in pool.map(run_case, seeds):
+                print(line, file=log)
+                if " FAILED " in line:
+                    failures += 1
+                    print(line, flush=True)
+    print(f"{arguments.cases - failures} of {arguments.cases} cases passed")
+    raise SystemExit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
