@@ -13,7 +13,7 @@ demo:
 
 test:
 	$(MAKE) install EXTRAS=test CUDA=ON
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(if $(GPU),--require-gpu) $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal --maxprocesses 8 $(if $(GPU),--require-gpu) $(ARGS)
 
 stress:
 	$(MAKE) install EXTRAS=test CUDA=ON

@@ -38,7 +38,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", help="names, as in the tables (default: all)")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument("--modes", nargs="+", choices=("forward", "train"), default=("forward", "train"))
+    parser.add_argument(
+        "--modes", nargs="+", choices=("forward", "train"), default=("forward", "train")
+    )
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("build/results.json"))
     parser.add_argument("--resume", action="store_true", help="keep the cases that --output holds")
     parser.add_argument("--no-check", action="store_true", help="do not compare with the reference")
@@ -49,9 +51,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def environment(commit: str | None) -> dict[str, Any]:
     found = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
-    names = [n for n in found if n in ("jax", "torch", "optax", "flax") or n.startswith("nvidia-cudnn-cu")]
+    names = [
+        n
+        for n in found
+        if n in ("jax", "torch", "optax", "flax") or n.startswith("nvidia-cudnn-cu")
+    ]
     if commit is None:
-        git = subprocess.run("git rev-parse --short HEAD", shell=True, capture_output=True, text=True)
+        git = subprocess.run(
+            "git rev-parse --short HEAD", shell=True, capture_output=True, text=True
+        )
         commit = git.stdout.strip()
     versions = {name: found[name] for name in sorted(names)}
     return {"card": jax.devices()[0].device_kind, "versions": versions, "commit": commit}
@@ -104,7 +112,7 @@ def main() -> None:
     while trials:
         trial = trials.pop(0)
         name = f"{trial.suite}/{trial.case.name}"
-        results[name] = measured_on | trial.floor() | {"rows": trial.run(arguments.kernels)}
+        results[name] = measured_on | trial.facts() | {"rows": trial.run(arguments.kernels)}
         output.write_text(json.dumps(results, indent=1))
         report(name)
     print(tables.overview(results))

@@ -11,7 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_seqops as so
-from benchmarks.contenders import OURS, Contender, Data, Jitted, Label, Torch, normal, to_torch, torch
+from benchmarks.contenders import (
+    OURS,
+    Contender,
+    Data,
+    Jitted,
+    Label,
+    Torch,
+    normal,
+    to_torch,
+    torch,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +41,13 @@ class Convolution:
     dtype: str = "bfloat16"
     forced: bool = False
     """Whether to also time `implementation="cuda"`, where `None` may choose XLA."""
+
+    def describe(self) -> str:
+        sizes = f"B={self.batch}, T={self.steps}, C={self.inputs} to {self.outputs}, K={self.taps}"
+        options = [
+            f"{n} {v}" for n in ("stride", "dilation", "groups") if (v := getattr(self, n)) > 1
+        ]
+        return ", ".join([sizes, *options, *["transposed"] * self.transposed])
 
     def _out_steps(self) -> int:
         span = (self.taps - 1) * self.dilation + 1
@@ -54,7 +71,9 @@ class Convolution:
         x = normal(3, (self.batch, self.steps, self.inputs))
         return Data(x, weights, normal(4, (self.batch, self._out_steps(), self.outputs)))
 
-    def _ours(self, x: jax.Array, weights: Any, channels_first: bool = False, **options: Any) -> Any:
+    def _ours(
+        self, x: jax.Array, weights: Any, channels_first: bool = False, **options: Any
+    ) -> Any:
         kernel, bias = weights
         return (so.conv_transpose1d if self.transposed else so.conv1d)(
             x,
@@ -80,14 +99,23 @@ class Convolution:
             y = lax.conv_transpose(x, kernel, [self.stride], padding, None, numbers, True)
         else:
             y = lax.conv_general_dilated(
-                x, kernel, [self.stride], [self.padding], None, [self.dilation], numbers, self.groups
+                x,
+                kernel,
+                [self.stride],
+                [self.padding],
+                None,
+                [self.dilation],
+                numbers,
+                self.groups,
             )
         return y + (bias[:, None] if self.channels_first else bias)
 
     def _shifted_sums(self, x: jax.Array, weights: Any) -> jax.Array:
         kernel, bias = weights
         x = jnp.pad(x.swapaxes(1, 2) if self.channels_first else x, ((0, 0), self.padding, (0, 0)))
-        taps = (x[:, k * self.dilation :][:, : self._out_steps()] * kernel[k] for k in range(self.taps))
+        taps = (
+            x[:, k * self.dilation :][:, : self._out_steps()] * kernel[k] for k in range(self.taps)
+        )
         y = sum(taps, bias)
         return y.swapaxes(1, 2) if self.channels_first else y
 
@@ -97,7 +125,11 @@ class Convolution:
         kernel = to_torch(weights[0].T, dtype)[:, :, None].contiguous(memory_format=layout)
         bias = to_torch(weights[1], dtype)
         convolve = t.conv_transpose2d if self.transposed else t.conv2d
-        options = {"stride": (1, self.stride), "dilation": (1, self.dilation), "groups": self.groups}
+        options = {
+            "stride": (1, self.stride),
+            "dilation": (1, self.dilation),
+            "groups": self.groups,
+        }
 
         def function(x: Any) -> Any:
             # PyTorch pads both ends alike, and a causal layer drops the excess.
@@ -121,7 +153,9 @@ class Convolution:
             yield Jitted(Label("xla", "shifted sums", dtype, mode), self._shifted_sums, swap)
         for last in (False,) if self.channels_first else (False, True):
             label = Label("torch", "channels last" if last else "channels first", dtype, mode)
-            yield Torch(label, functools.partial(self._torch, dtype, last), (1, 2), contiguous=not last)
+            yield Torch(
+                label, functools.partial(self._torch, dtype, last), (1, 2), contiguous=not last
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +193,9 @@ class Dropout:
     name: str
     shape: tuple[int, ...]
     rate: float
+
+    def describe(self) -> str:
+        return f"dropout of {' x '.join(map(str, self.shape))}, rate {self.rate}"
 
     def least_bytes(self) -> int:
         return 4 * math.prod(self.shape)
@@ -204,7 +241,13 @@ CASES = [
     Convolution("downsample", 16, 8000, 512, 512, 3, stride=2, forced=True),
     Convolution("upsample", 16, 256, 512, 256, 16, (4, 4), stride=8, transposed=True, forced=True),
     Dropout("act", (64, 1024, 1024), 0.1),
-    *(dataclasses.replace(c, name=f"{c.name}-float32", dtype="float32") for c in (_CONFORMER, _TCN)),
-    *(dataclasses.replace(c, name=f"{c.name}-channels-first", channels_first=True) for c in (_CONFORMER, _TCN)),
+    *(
+        dataclasses.replace(c, name=f"{c.name}-float32", dtype="float32")
+        for c in (_CONFORMER, _TCN)
+    ),
+    *(
+        dataclasses.replace(c, name=f"{c.name}-channels-first", channels_first=True)
+        for c in (_CONFORMER, _TCN)
+    ),
     StreamingStep("mamba-step", 8, 2048, 4),
 ]

@@ -22,11 +22,18 @@ class Ctc:
     width: int
     align: bool = False
 
+    def describe(self) -> str:
+        return f"B={self.batch}, T={self.frames}, V={self.classes}, L={self.width}"
+
     def _labels(self) -> np.ndarray:
-        return np.random.default_rng(0).integers(1, self.classes, (self.batch, self.width), np.int32)
+        return np.random.default_rng(0).integers(
+            1, self.classes, (self.batch, self.width), np.int32
+        )
 
     def data(self) -> Data:
-        return Data(normal(1, (self.batch, self.frames, self.classes)), (), normal(2, (self.batch,)))
+        return Data(
+            normal(1, (self.batch, self.frames, self.classes)), (), normal(2, (self.batch,))
+        )
 
     def _ours(self, implementation: Any, x: jax.Array, weights: Any) -> jax.Array:
         if not self.align:

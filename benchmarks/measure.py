@@ -42,10 +42,11 @@ class Trial:
     def load(self) -> None:
         self.data: Data = self.case.data()
 
-    def floor(self) -> dict[str, int]:
-        """The bytes and operations that the forward pass needs, where the case knows them."""
-        names = "least_bytes", "least_flops"
-        return {name: getattr(self.case, name)() for name in names if hasattr(self.case, name)}
+    def facts(self) -> dict[str, Any]:
+        """The case's shape, and what its forward pass needs, where it knows them."""
+        names = [name for name in ("least_bytes", "least_flops") if hasattr(self.case, name)]
+        shape = self.case.describe() if hasattr(self.case, "describe") else ""
+        return {"shape": shape} | {name: getattr(self.case, name)() for name in names}
 
     def to_compile(self) -> list[Contender]:
         return [*self.contenders, *filter(None, [self.reference])]
@@ -54,7 +55,9 @@ class Trial:
         row: dict[str, Any] = dataclasses.asdict(label)
         if expected is not None:
             row["error"] = float(_error(ready.results(), expected))
-            if not row["error"] <= (_TOLERANCES[label.dtype] if label.library == OURS else _PEER_TOLERANCE):
+            if not row["error"] <= (
+                _TOLERANCES[label.dtype] if label.library == OURS else _PEER_TOLERANCE
+            ):
                 raise ValueError(f"wrong result, with a relative error of {row['error']:.2g}")
         row["wall_ms"] = timing.wall_ms(ready)
         return row | {"peak_bytes": ready.peak_bytes, "compile_seconds": ready.compile_seconds}
@@ -76,7 +79,11 @@ class Trial:
                     rows.append(dataclasses.asdict(contender.label) | {"failure": failure})
             ours = [row["wall_ms"] for row, _ in timed if row["library"] == OURS]
             by_gpu = self.suite == "ctc" or min(ours, default=_LEAST_WALL_MS) < _LEAST_WALL_MS
-            profiled = [(row, ready) for row, ready in timed if by_gpu or (show_kernels and row["library"] == OURS)]
+            profiled = [
+                (row, ready)
+                for row, ready in timed
+                if by_gpu or (show_kernels and row["library"] == OURS)
+            ]
             summaries = timing.gpu_ms([ready for _, ready in profiled]) if profiled else []
             for (row, _), (busy, kernels) in zip(profiled, summaries, strict=True):
                 if by_gpu:

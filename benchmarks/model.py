@@ -32,8 +32,12 @@ def _model(unroll: int | None) -> Any:
         @linen.compact
         def __call__(self, x: jax.Array) -> jax.Array:
             for stride, given in ((2, frames), (1, lengths)):
-                x = jax_seqops.linen.Conv1d(_HIDDEN, 5, stride, 2, activation="gelu")(x, lengths=given)
-            x, _ = jax_seqops.linen.LSTM(_HIDDEN, 2, True, 0.2, deterministic=False)(x, lengths=lengths)
+                x = jax_seqops.linen.Conv1d(_HIDDEN, 5, stride, 2, activation="gelu")(
+                    x, lengths=given
+                )
+            x, _ = jax_seqops.linen.LSTM(_HIDDEN, 2, True, 0.2, deterministic=False)(
+                x, lengths=lengths
+            )
             logits = linen.Dense(_CLASSES)(jax_seqops.linen.Dropout(0.2, deterministic=False)(x))
             return so.ctc_loss(logits, labels, lengths, counts).mean()
 
@@ -43,9 +47,17 @@ def _model(unroll: int | None) -> Any:
             for stride in (2, 1):
                 x = jax.nn.gelu(linen.Conv(_HIDDEN, 5, stride, 2)(x), approximate=False)
             for _ in range(2):
-                ways = [linen.RNN(linen.OptimizedLSTMCell(_HIDDEN), unroll=unroll or 1) for _ in range(2)]
-                x = linen.Dropout(0.2, deterministic=False)(linen.Bidirectional(*ways)(x, seq_lengths=jnp.asarray(lengths)))
-            paddings = [np.float32(np.arange(size) >= n[:, None]) for size, n in ((x.shape[1], lengths), (_LABELS, counts))]
+                ways = [
+                    linen.RNN(linen.OptimizedLSTMCell(_HIDDEN), unroll=unroll or 1)
+                    for _ in range(2)
+                ]
+                x = linen.Dropout(0.2, deterministic=False)(
+                    linen.Bidirectional(*ways)(x, seq_lengths=jnp.asarray(lengths))
+                )
+            paddings = [
+                np.float32(np.arange(size) >= n[:, None])
+                for size, n in ((x.shape[1], lengths), (_LABELS, counts))
+            ]
             return optax.ctc_loss(linen.Dense(_CLASSES)(x), paddings[0], labels, paddings[1]).mean()
 
     return Theirs() if unroll else Ours()
@@ -62,7 +74,9 @@ class _TrainingStep(Jitted):
 
         shapes = jax.eval_shape(self.function.init, jax.random.key(0), data.x)
         rng = np.random.default_rng(0)
-        variables = jax.tree.map(lambda w: jnp.asarray(rng.uniform(-1, 1, w.shape) / 16, w.dtype), shapes)
+        variables = jax.tree.map(
+            lambda w: jnp.asarray(rng.uniform(-1, 1, w.shape) / 16, w.dtype), shapes
+        )
         return data.x, (variables, optax.adam(1e-3).init(variables)), jax.random.key(0)
 
     def _step(self, x: jax.Array, state: Any, key: jax.Array) -> list[jax.Array]:

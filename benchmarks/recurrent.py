@@ -84,6 +84,10 @@ class Recurrent:
     precision: str = "default"
     peers: tuple[str, ...] = ("cudnn", "scan")
 
+    def describe(self) -> str:
+        kind = f"{self.layers} x {'Bi' * self.bidirectional}{self.cell.upper()}"
+        return f"{kind}, T={self.steps}, B={self.batch}, I={self.inputs}, H={self.hidden}"
+
     def _shape(self, width: int) -> tuple[int, ...]:
         return (self.batch, self.steps, *[self.members] * bool(self.members), width)
 

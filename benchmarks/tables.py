@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.contenders import OURS
 
 type Row = dict[str, Any]
+type Results = dict[str, dict[str, Any]]
 
 
 def milliseconds(row: Row) -> float:
@@ -37,6 +38,22 @@ class Match:
         return milliseconds(self.peers[0]) / milliseconds(self.ours)
 
 
+def match(case: dict[str, Any], dtype: str, mode: str, variant: str = "") -> Match | None:
+    for row in case["rows"]:
+        if [row[key] for key in ("library", "variant", "dtype", "mode")] == [
+            OURS,
+            variant,
+            dtype,
+            mode,
+        ]:
+            return None if "failure" in row else Match.of(case["rows"], row)
+    return None
+
+
+def peer_name(row: Row) -> str:
+    return " ".join(filter(None, (row[key] for key in ("library", "variant", "dtype"))))
+
+
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
 
@@ -46,16 +63,18 @@ def time_cell(row: Row) -> str:
     return f"{row['gpu_ms']:.3g} ({wall})" if "gpu_ms" in row else wall
 
 
-def overview(results: dict[str, Any]) -> str:
+def overview(results: Results) -> str:
     """Each of our rows against its best peer. A time with a bracket is GPU time (wall time)."""
     lines = []
     for name, case in results.items():
         for ours in (r for r in case["rows"] if r["library"] == OURS and "failure" not in r):
-            match, against = Match.of(case["rows"], ours), ["", "", ""]
-            if match.peers:
-                best = match.peers[0]
-                peer = " ".join(filter(None, (best[key] for key in ("library", "variant", "dtype"))))
-                against = [peer, time_cell(best), f"{match.ratio:.2f}"]
+            found, against = Match.of(case["rows"], ours), ["", "", ""]
+            if found.peers:
+                against = [
+                    peer_name(found.peers[0]),
+                    time_cell(found.peers[0]),
+                    f"{found.ratio:.2f}",
+                ]
             title = f"{name} {ours['variant']}".strip()
             lines.append([title, ours["dtype"], ours["mode"], time_cell(ours), *against])
     return markdown(["Case", "dtype", "Mode", "Ours, ms", "Best peer", "ms", "Ratio"], lines)

@@ -54,7 +54,10 @@ class Task:
         """Random training lines of one to five digits."""
         lines: list[list[Piece]] = []
         while len(lines) < BATCH:
-            line = [self.train[i] for i in rng.integers(len(self.train), size=rng.integers(MOST_PIECES) + 1)]
+            line = [
+                self.train[i]
+                for i in rng.integers(len(self.train), size=rng.integers(MOST_PIECES) + 1)
+            ]
             if sum(len(frames) for frames, _ in line) <= self.steps:
                 lines.append(line)
         return self._batch(lines, self.steps)
@@ -79,7 +82,10 @@ def handwriting() -> Task:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    pieces = [(image.T / 8 - 0.6, str(digit)) for image, digit in zip(digits.images, digits.target, strict=True)]
+    pieces = [
+        (image.T / 8 - 0.6, str(digit))
+        for image, digit in zip(digits.images, digits.target, strict=True)
+    ]
     return Task(pieces[:-397], pieces[-397:], "_0123456789", "character", 8 * MOST_PIECES)
 
 

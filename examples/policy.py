@@ -27,7 +27,9 @@ class Rollout(NamedTuple):
     rewards: jax.Array
 
 
-def policy(params: Any, observations: jax.Array, h: Any, resets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def policy(
+    params: Any, observations: jax.Array, h: Any, resets: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     y, h = so.gru(params["gru"], observations, h, resets=resets)
     return y @ params["head"], h
 
@@ -67,7 +69,9 @@ def train(key: jax.Array) -> jax.Array:
 
     init_key, play_key = jax.random.split(key)
     params = {"gru": so.init_rnn(init_key, "gru", 2, HIDDEN), "head": jnp.zeros((HIDDEN, 2))}
-    return jax.lax.scan(update, (params, OPTIMISER.init(params)), jax.random.split(play_key, UPDATES))[1]
+    return jax.lax.scan(
+        update, (params, OPTIMISER.init(params)), jax.random.split(play_key, UPDATES)
+    )[1]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ class Recogniser(nnx.Module):
     def __init__(self, features: int, hidden: int, classes: int, rngs: nnx.Rngs) -> None:
         conv = functools.partial(Conv1d, kernel_size=5, padding=2, activation="gelu", rngs=rngs)
         self.convs = nnx.List([conv(features, hidden, strides=2), conv(hidden, hidden)])
-        self.lstm = LSTM(hidden, hidden, num_layers=2, bidirectional=True, dropout_rate=0.2, rngs=rngs)
+        self.lstm = LSTM(
+            hidden, hidden, num_layers=2, bidirectional=True, dropout_rate=0.2, rngs=rngs
+        )
         self.dropout = Dropout(0.2, rngs=rngs)
         self.head = nnx.Linear(2 * hidden, classes, rngs=rngs)
 
@@ -36,7 +38,9 @@ class Recogniser(nnx.Module):
 def train_step(model: Recogniser, optimiser: nnx.Optimizer, batch: Batch) -> jax.Array:
     def loss(model: Recogniser) -> jax.Array:
         logits, lengths = model(batch.frames, batch.frame_counts)
-        return so.ctc_loss(logits, batch.labels, lengths, batch.label_counts, reduction="mean", zero_infinity=True)
+        return so.ctc_loss(
+            logits, batch.labels, lengths, batch.label_counts, reduction="mean", zero_infinity=True
+        )
 
     value, gradients = nnx.value_and_grad(loss)(model)
     optimiser.update(model, gradients)
@@ -60,26 +64,40 @@ def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
 def evaluate(model: Recogniser, task: Task) -> None:
     model.eval()
     batch = task.held_out()
-    truths, guesses = task.texts(batch.labels, batch.label_counts), task.texts(*decode(model, batch))
+    truths, guesses = (
+        task.texts(batch.labels, batch.label_counts),
+        task.texts(*decode(model, batch)),
+    )
     for truth, guess in zip(truths[:5], guesses, strict=False):
         print(f"  {truth!r} read as {guess!r}")
     split = str.split if task.unit == "word" else list
     errors = sum(edit_distance(split(a), split(b)) for a, b in zip(truths, guesses, strict=True))
     total = sum(len(split(truth)) for truth in truths)
-    print(f"{task.unit} error rate: {errors / total:.2%} ({errors} of {total} held-out {task.unit}s)")
+    print(
+        f"{task.unit} error rate: {errors / total:.2%} ({errors} of {total} held-out {task.unit}s)"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--speech", type=pathlib.Path, metavar="FOLDER", help="of the Free Spoken Digit Dataset's WAV files")
-    parser.add_argument("--steps", type=int, default=1200, help="of training (default: %(default)s)")
+    parser.add_argument(
+        "--speech",
+        type=pathlib.Path,
+        metavar="FOLDER",
+        help="of the Free Spoken Digit Dataset's WAV files",
+    )
+    parser.add_argument(
+        "--steps", type=int, default=1200, help="of training (default: %(default)s)"
+    )
     arguments = parser.parse_args()
     task = speech(arguments.speech) if arguments.speech else handwriting()
     hidden, steps = 256 if arguments.speech else 64, arguments.steps
 
     model = Recogniser(task.features, hidden, len(task.alphabet), nnx.Rngs(0))
     schedule = optax.cosine_onecycle_schedule(max(steps, 10), 0.5 / hidden, pct_start=0.15)
-    optimiser = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param)
+    optimiser = nnx.Optimizer(
+        model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param
+    )
     rng = np.random.default_rng(0)
     program = train_step.lower(model, optimiser, task.sample(rng)).as_text()
     implementation = "CUDA kernels" if "custom_call @jax_seqops" in program else "plain JAX"

@@ -35,7 +35,9 @@ def load(path: pathlib.Path) -> dict[str, Any]:
 
 @jax.jit
 def step(weights: dict[str, Any], chunk: jax.Array, state: tuple) -> tuple[jax.Array, tuple]:
-    x, past = so.causal_conv1d(chunk, weights["kernel"], weights["bias"], state[0], activation="relu")
+    x, past = so.causal_conv1d(
+        chunk, weights["kernel"], weights["bias"], state[0], activation="relu"
+    )
     y, memory = so.lstm(weights["lstm"], x, state[1])
     return y, (past, memory)
 

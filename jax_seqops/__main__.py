@@ -32,12 +32,14 @@ def _driver() -> int | None:
     return version.value
 
 
-def _fault(driver: int | None, plugin: str | None, capability: float | None, failure: str | None) -> str | None:
+def _fault(
+    driver: int | None, plugin: str | None, capability: float | None, failure: str | None
+) -> str | None:
     """What keeps this machine's GPU from running the kernels, and how to mend it."""
     if driver is None:
         return None
     if driver < _LEAST_DRIVER:
-        return f"the NVIDIA driver supports CUDA {driver // 1000}, and 13 is needed: install driver 580 or later"
+        return f"the NVIDIA driver has CUDA {driver // 1000}, not 13: install driver 580 or later"
     if capability is None and plugin is None:
         return 'JAX has no CUDA plugin: run pip install "jax[cuda13]"'
     if capability is None:
@@ -54,7 +56,9 @@ def _ops() -> dict[str, Callable[[jax.Array, Any], jax.Array]]:
     key = jax.random.key(0)
 
     def recurrent(cell: Any) -> Callable[[jax.Array, Any], jax.Array]:
-        return lambda x, i: getattr(so, cell)(so.init_rnn(key, cell, 16, 32), x, implementation=i)[0]
+        return lambda x, i: getattr(so, cell)(so.init_rnn(key, cell, 16, 32), x, implementation=i)[
+            0
+        ]
 
     return {cell: recurrent(cell) for cell in ("lstm", "gru", "rnn")} | {
         "ctc_loss": lambda x, i: so.ctc_loss(x, [[1, 2, 2], [3, 4, 5]], implementation=i),
@@ -68,7 +72,8 @@ def _check(op: Callable[[jax.Array, Any], jax.Array], implementation: str | None
     x = np.random.default_rng(0).standard_normal((2, 10, 16), np.float32)
     try:
         found, expected = (
-            np.asarray(jax.jit(jax.grad(lambda x, i=i: (op(x, i) ** 2).sum()))(x)) for i in (implementation, "xla")
+            np.asarray(jax.jit(jax.grad(lambda x, i=i: (op(x, i) ** 2).sum()))(x))
+            for i in (implementation, "xla")
         )
     except (RuntimeError, ValueError) as error:
         return f"FAILED: {str(error).splitlines()[0]}"
@@ -82,7 +87,8 @@ def main() -> int:
     on_cuda = "cuda" in device.client.platform_version.lower()
     fault = _fault(driver, plugin, float(device.compute_capability) if on_cuda else None, failure)
     uses_kernels = on_cuda and not fault
-    print(f"jax_seqops {_version('jax-seqops') or 'from source'}, jax {jax.__version__}, Python {platform.python_version()}")
+    print(f"jax_seqops {_version('jax-seqops') or 'from source'}")
+    print(f"jax {jax.__version__}, Python {platform.python_version()}")
     print(f"CUDA plugin: {plugin or 'none'}")
     print(f"NVIDIA driver: {f'CUDA {driver // 1000}.{driver % 1000 // 10}' if driver else 'none'}")
     print(f"devices: {jax.device_count()} x {device.device_kind}")

@@ -47,7 +47,9 @@ def init_recurrent(
         own = jax.random.fold_in(key, index * len(ARRAY_FIELDS) + ARRAY_FIELDS.index(field))
         shape = (*like.shape[1:-1], like.shape[-1] // gates)
         keys = jax.random.split(own, (like.shape[0], gates))
-        return jnp.stack([jnp.concatenate([init(k, shape, like.dtype) for k in row], -1) for row in keys])
+        return jnp.stack(
+            [jnp.concatenate([init(k, shape, like.dtype) for k in row], -1) for row in keys]
+        )
 
     def layer(index: int, weights: so.RNNWeights) -> so.RNNWeights:
         changes: dict[str, Any] = {
@@ -123,12 +125,17 @@ class ConvOptions:
 
     def checked(self) -> Self:
         names = "kernel_size", "strides", "kernel_dilation", "feature_group_count"
-        sizes: dict[str, Any] = {n: checks.integer(n, _along_time(getattr(self, n)), 1) for n in names}
+        sizes: dict[str, Any] = {
+            n: checks.integer(n, _along_time(getattr(self, n)), 1) for n in names
+        }
         return dataclasses.replace(self, padding=_along_time(self.padding), **sizes)
 
     def kernel_shape(self, in_features: int, out_features: int) -> tuple[int, int, int]:
         groups = self.feature_group_count
-        if checks.integer("in_features", in_features, 1) % groups or checks.integer("out_features", out_features, 1) % groups:
+        if (
+            checks.integer("in_features", in_features, 1) % groups
+            or checks.integer("out_features", out_features, 1) % groups
+        ):
             raise ValueError(
                 f"feature_group_count is {groups}; expected a divisor of the {in_features} input "
                 f"and {out_features} output features"

@@ -24,7 +24,9 @@ def _real_first(name: str, paddings: Any, shape: tuple[int, ...]) -> tuple[Any, 
 
 
 def _permute(logits: jax.Array, order: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, at: row.at[at].get(unique_indices=True, mode="promise_in_bounds"))(logits, order)
+    return jax.vmap(lambda row, at: row.at[at].get(unique_indices=True, mode="promise_in_bounds"))(
+        logits, order
+    )
 
 
 def ctc_loss(
@@ -50,11 +52,15 @@ def ctc_loss(
       The losses `[B]`.
 
     Example:
-      >>> loss = so.compat.ctc_loss(jnp.zeros((1, 9, 5)), jnp.zeros((1, 9)), [[3, 1, 0]], [[0, 0, 1]])
+      >>> logits, paddings = jnp.zeros((1, 9, 5)), jnp.zeros((1, 9))
+      >>> loss = so.compat.ctc_loss(logits, paddings, [[3, 1, 0]], [[0, 0, 1]])
     """
     logits, labels = checks.floats("logits", logits), checks.integers("labels", labels)
     if logits.ndim != 3 or labels.ndim != 2:
-        raise ValueError(f"logits and labels have shapes {logits.shape} and {labels.shape}; expected [B, T, V] and [B, L]")
+        raise ValueError(
+            f"logits and labels have shapes {logits.shape} and {labels.shape}; "
+            "expected [B, T, V] and [B, L]"
+        )
     frame_order, frames = _real_first("logit_paddings", logit_paddings, logits.shape[:2])
     label_order, counts = _real_first("label_paddings", label_paddings, labels.shape)
     xp: Any = jnp if checks.is_traced((labels, label_order)) else np
@@ -73,7 +79,9 @@ def init_lstm_weight(
     Example:
       >>> weights = so.compat.init_lstm_weight(jax.random.key(0), 4, 8, 1, False)
     """
-    count = so.interop.cudnn_param_count("lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional)
+    count = so.interop.cudnn_param_count(
+        "lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional
+    )
     bound = math.sqrt(1 / hidden_size)
     return jax.random.uniform(rng, (count,), jnp.float32, -bound, bound)
 
@@ -97,11 +105,16 @@ def lstm(
     Returns `y [B, T, D*H]` and the final `h` and `c`. `dropout` must be 0, as there is no key.
 
     Example:
-      >>> weights, state = so.compat.init_lstm_weight(jax.random.key(0), 4, 8, 1, False), jnp.zeros((1, 2, 8))
-      >>> y, h, c = so.compat.lstm(jnp.ones((2, 5, 4)), state, state, weights, [5, 3], 4, 8, 1, 0.0, False)
+      >>> weights = so.compat.init_lstm_weight(jax.random.key(0), 4, 8, 1, False)
+      >>> x, state = jnp.ones((2, 5, 4)), jnp.zeros((1, 2, 8))
+      >>> y, h, c = so.compat.lstm(x, state, state, weights, [5, 3], 4, 8, 1, 0.0, False)
     """
     if dropout != 0:
-        raise ValueError(f"dropout is {dropout}; expected 0 (jax_seqops.lstm takes a rate and a key)")
-    params = so.interop.from_cudnn(weights, "lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional)
+        raise ValueError(
+            f"dropout is {dropout}; expected 0 (jax_seqops.lstm takes a rate and a key)"
+        )
+    params = so.interop.from_cudnn(
+        weights, "lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional
+    )
     y, (h, c) = so.lstm(params, x, (h_0, c_0), lengths=seq_lengths, precision=precision)
     return y, h, c

@@ -22,7 +22,9 @@ __all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "to_variables"]
 
 
 def _arrays(layer: so.RNNWeights) -> dict[str, jax.Array]:
-    return {field: getattr(layer, field) for field in ARRAY_FIELDS if getattr(layer, field) is not None}
+    return {
+        field: getattr(layer, field) for field in ARRAY_FIELDS if getattr(layer, field) is not None
+    }
 
 
 def to_variables(params: Sequence[so.RNNWeights]) -> dict[str, Any]:
@@ -36,7 +38,9 @@ def to_variables(params: Sequence[so.RNNWeights]) -> dict[str, Any]:
       >>> y, h = jax_seqops.linen.GRU(8).apply(variables, jnp.ones((2, 10, 4)))
     """
     layers = enumerate(check_params(params))
-    return {"params": {_layer_name(i, w.nonlinearity, w.reset_after): _arrays(w) for i, w in layers}}
+    return {
+        "params": {_layer_name(i, w.nonlinearity, w.reset_after): _arrays(w) for i, w in layers}
+    }
 
 
 def _layer_name(index: int, nonlinearity: str, reset_after: bool) -> str:
@@ -72,25 +76,37 @@ class _Recurrent(linen.Module):
     deterministic: bool | None = None
 
     def _params(self, inputs: int) -> tuple[so.RNNWeights, ...]:
-        static: dict[str, Any] = {"nonlinearity": self.nonlinearity, "reset_after": self.reset_after}
+        static: dict[str, Any] = {
+            "nonlinearity": self.nonlinearity,
+            "reset_after": self.reset_after,
+        }
         sizes = self.cell, inputs, self.hidden_features
         names = "num_layers", "bidirectional", "use_bias", "proj_size", "skip_input"
         options = static | {name: getattr(self, name) for name in names}
         initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
 
         def init(index: int, key: jax.Array) -> dict[str, jax.Array]:
-            return _arrays(_modules.init_recurrent(key, *sizes, initializers, dtype=self.param_dtype, **options)[index])
+            return _arrays(
+                _modules.init_recurrent(
+                    key, *sizes, initializers, dtype=self.param_dtype, **options
+                )[index]
+            )
 
         layers = []
         for index, shapes in enumerate(layer_shapes(*sizes, **options)):
             name = _layer_name(index, **static)
             # Read as they are: Linen's own check ignores names, and would refuse peepholes.
             stored = self.has_variable("params", name)
-            arrays: Any = linen.unbox(self.get_variable("params", name)) if stored else self.param(name, functools.partial(init, index))
+            arrays: Any = (
+                linen.unbox(self.get_variable("params", name))
+                if stored
+                else self.param(name, functools.partial(init, index))
+            )
             found = {field: array.shape for field, array in arrays.items() if field != "peephole"}
             if found != shapes:
                 raise ValueError(f"{name} has shapes {found}; expected {shapes}")
-            layers.append(so.RNNWeights(**{"w_ih": None, **arrays}, cell=self.cell, **static))
+            fields: dict[str, Any] = {"w_ih": None, **arrays}
+            layers.append(so.RNNWeights(**fields, cell=self.cell, **static))
         return tuple(layers)
 
     @linen.compact
@@ -106,10 +122,20 @@ class _Recurrent(linen.Module):
         """Takes `x [B, T, I]`. Returns `y [B, T, D*H]` and the final state."""
         params = self._params(_features(x))
         options = _modules.CallOptions(
-            self.dropout_rate, self.cell_clip, self.reverse, self.time_major, self.dtype, self.precision, self.implementation
+            self.dropout_rate,
+            self.cell_clip,
+            self.reverse,
+            self.time_major,
+            self.dtype,
+            self.precision,
+            self.implementation,
         ).checked(params)
-        drops = options.dropout_rate > 0 and not linen.merge_param("deterministic", self.deterministic, deterministic)
-        return options.run(params, x, state, lengths, resets, self.make_rng("dropout") if drops else None)
+        drops = options.dropout_rate > 0 and not linen.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
+        return options.run(
+            params, x, state, lengths, resets, self.make_rng("dropout") if drops else None
+        )
 
 
 def _features(x: Any) -> int:
@@ -178,15 +204,26 @@ class Conv1d(linen.Module):
     @linen.nowrap
     def _options(self) -> _modules.ConvOptions:
         return _modules.ConvOptions(
-            self.kernel_size, self.strides, self.padding, self.kernel_dilation, self.feature_group_count,
-            self.activation, self.dtype, self.precision, self.implementation,
+            self.kernel_size,
+            self.strides,
+            self.padding,
+            self.kernel_dilation,
+            self.feature_group_count,
+            self.activation,
+            self.dtype,
+            self.precision,
+            self.implementation,
         ).checked()
 
     @linen.compact
     def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
         shape = self._options().kernel_shape(_features(x), self.features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        bias = self.param("bias", self.bias_init, shape[2:], self.param_dtype) if self.use_bias else None
+        bias = (
+            self.param("bias", self.bias_init, shape[2:], self.param_dtype)
+            if self.use_bias
+            else None
+        )
         return self._options().run(x, kernel, bias, lengths)
 
     @linen.nowrap
@@ -210,9 +247,18 @@ class Dropout(linen.Module):
     implementation: checks.Implementation = None
 
     @linen.compact
-    def __call__(self, x: ArrayLike, deterministic: bool | None = None, rng: jax.Array | None = None) -> jax.Array:
-        keeps = self.rate == 0 or linen.merge_param("deterministic", self.deterministic, deterministic)
+    def __call__(
+        self, x: ArrayLike, deterministic: bool | None = None, rng: jax.Array | None = None
+    ) -> jax.Array:
+        keeps = self.rate == 0 or linen.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
         key = rng if keeps or rng is not None else self.make_rng(self.rng_collection)
         return so.dropout(
-            x, self.rate, key, deterministic=keeps, broadcast_dims=self.broadcast_dims, implementation=self.implementation
+            x,
+            self.rate,
+            key,
+            deterministic=keeps,
+            broadcast_dims=self.broadcast_dims,
+            implementation=self.implementation,
         )

@@ -31,7 +31,9 @@ class _Random(nnx.Module):
         self.deterministic, self.rng_collection = deterministic, collection
         stream = rngs[collection] if isinstance(rngs, nnx.Rngs) and rate > 0 else rngs
         # Without dropout there is no state to update, so plain `jax.jit` can close over the module.
-        self.rngs = nnx.data(stream.fork() if isinstance(stream, nnx.RngStream) and rate > 0 else None)
+        self.rngs = nnx.data(
+            stream.fork() if isinstance(stream, nnx.RngStream) and rate > 0 else None
+        )
 
     def _key(self, rate: float, deterministic: bool | None, rngs: _Rngs) -> jax.Array | None:
         """A fresh key, or `None` if nothing is to be dropped."""
@@ -66,7 +68,9 @@ class _Layer(nnx.Module):
     def weights(self, cell: Cell) -> so.RNNWeights:
         parts = {field: getattr(self, field) for field in ARRAY_FIELDS}
         arrays: dict[str, Any] = {f: None if p is None else p[...] for f, p in parts.items()}
-        return so.RNNWeights(**arrays, cell=cell, nonlinearity=self.nonlinearity, reset_after=self.reset_after)
+        return so.RNNWeights(
+            **arrays, cell=cell, nonlinearity=self.nonlinearity, reset_after=self.reset_after
+        )
 
 
 class _Recurrent(_Random):
@@ -117,10 +121,14 @@ class _Recurrent(_Random):
             reset_after=reset_after,
             dtype=param_dtype,
         )
-        options = _modules.CallOptions(dropout_rate, cell_clip, reverse, time_major, dtype, precision, implementation)
+        options = _modules.CallOptions(
+            dropout_rate, cell_clip, reverse, time_major, dtype, precision, implementation
+        )
         self._hold(params, options, deterministic, rngs)
 
-    def _hold(self, params: Params, options: _modules.CallOptions, deterministic: bool, rngs: _Rngs) -> None:
+    def _hold(
+        self, params: Params, options: _modules.CallOptions, deterministic: bool, rngs: _Rngs
+    ) -> None:
         self.layers = nnx.List(map(_Layer, params))
         self.options = options.checked(params)
         self._keep(self.options.dropout_rate, deterministic, "dropout", rngs)
@@ -229,14 +237,26 @@ class Conv1d(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.options = _modules.ConvOptions(
-            kernel_size, strides, padding, kernel_dilation, feature_group_count, activation, dtype, precision, implementation
+            kernel_size,
+            strides,
+            padding,
+            kernel_dilation,
+            feature_group_count,
+            activation,
+            dtype,
+            precision,
+            implementation,
         ).checked()
         shape = self.options.kernel_shape(in_features, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
-        self.bias = nnx.data(nnx.Param(bias_init(rngs.params(), shape[2:], param_dtype)) if use_bias else None)
+        self.bias = nnx.data(
+            nnx.Param(bias_init(rngs.params(), shape[2:], param_dtype)) if use_bias else None
+        )
 
     def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
-        return self.options.run(x, self.kernel[...], None if self.bias is None else self.bias[...], lengths)
+        return self.options.run(
+            x, self.kernel[...], None if self.bias is None else self.bias[...], lengths
+        )
 
     def output_lengths(self, lengths: checks.Integers) -> jax.Array:
         """The lengths of this layer's outputs for inputs of `lengths`."""
@@ -264,8 +284,15 @@ class Dropout(_Random):
         self.broadcast_dims, self.implementation = tuple(broadcast_dims), implementation
         self._keep(self.rate, deterministic, rng_collection, rngs)
 
-    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None, rngs: _Rngs = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, *, deterministic: bool | None = None, rngs: _Rngs = None
+    ) -> jax.Array:
         key = self._key(self.rate, deterministic, rngs)
         return so.dropout(
-            x, self.rate, key, deterministic=key is None, broadcast_dims=self.broadcast_dims, implementation=self.implementation
+            x,
+            self.rate,
+            key,
+            deterministic=key is None,
+            broadcast_dims=self.broadcast_dims,
+            implementation=self.implementation,
         )

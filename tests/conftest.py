@@ -1,8 +1,9 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tuning XLA's own products would take most of the suite's time on a GPU.
-os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
+# Compiling and tuning XLA's own products would take most of the suite's time on a GPU.
+QUICK = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+os.environ["XLA_FLAGS"] = QUICK + os.environ.get("XLA_FLAGS", "")
 
 import jax
 import pytest
@@ -30,9 +31,13 @@ def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         # Off a GPU, None takes the kernels' route through the primitives, with references inside.
         others = ["xla"] if has_gpu() else ["xla", None]
-        metafunc.parametrize("implementation", [*others, pytest.param("cuda", marks=pytest.mark.gpu)])
+        metafunc.parametrize(
+            "implementation", [*others, pytest.param("cuda", marks=pytest.mark.gpu)]
+        )
     if "primitives" in metafunc.fixturenames:
-        metafunc.parametrize("primitives", [None, pytest.param("cuda", marks=pytest.mark.gpu)][has_gpu() :])
+        metafunc.parametrize(
+            "primitives", [None, pytest.param("cuda", marks=pytest.mark.gpu)][has_gpu() :]
+        )
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,9 @@ from support import assert_close
 if __name__ == "__main__":
     address, rank = sys.argv[1], int(sys.argv[2])
     jax.config.update("jax_platforms", "cpu")
-    jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
     mesh = jax.make_mesh((2,), ("data",))
     for case in CASES.values():
         weights, *rows = case.arguments()

@@ -35,7 +35,9 @@ class Case:
 
 def _recurrent(params, x, lengths, implementation):
     function = getattr(so, params[0].cell)
-    y, state = function(params, x, lengths=lengths, precision="highest", implementation=implementation)
+    y, state = function(
+        params, x, lengths=lengths, precision="highest", implementation=implementation
+    )
     return y + jax.tree.leaves(state)[-1][0][..., None, :1]
 
 

@@ -20,13 +20,17 @@ def _step(layer, d, x, h, c, cell_clip):
     a = np.split((np.tile(x, gates) if layer.w_ih is None else x @ part("w_ih")) + b_ih, gates)
     b = np.split(h @ w_hh + b_hh, gates)
     if layer.cell == "rnn":
-        return (np.tanh(a[0] + b[0]) if layer.nonlinearity == "tanh" else np.maximum(a[0] + b[0], 0)), c
+        return (
+            np.tanh(a[0] + b[0]) if layer.nonlinearity == "tanh" else np.maximum(a[0] + b[0], 0)
+        ), c
     if layer.cell == "gru":
         r, z = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
         hidden = r * b[2] if layer.reset_after else np.split((r * h) @ w_hh + b_hh, 3)[2]
         return (1 - z) * np.tanh(a[2] + hidden) + z * h, c
     peep = np.zeros((3, 1)) if layer.peephole is None else part("peephole")
-    c = sigmoid(a[1] + b[1] + peep[1] * c) * c + sigmoid(a[0] + b[0] + peep[0] * c) * np.tanh(a[2] + b[2])
+    c = sigmoid(a[1] + b[1] + peep[1] * c) * c + sigmoid(a[0] + b[0] + peep[0] * c) * np.tanh(
+        a[2] + b[2]
+    )
     if cell_clip:
         c = np.clip(c, -cell_clip, cell_clip)
     h = sigmoid(a[3] + b[3] + peep[2] * c) * np.tanh(c)
@@ -139,7 +143,9 @@ def conv_transpose(x, kernel, bias, stride=1, padding=0, output_padding=0, dilat
     steps = (len(x) - 1) * stride + (taps - 1) * dilation + 1 + output_padding if len(x) else 0
     y = np.zeros((steps, groups * channels))
     for t, k in itertools.product(range(len(x)), range(taps)):
-        y[t * stride + k * dilation] += np.einsum("gi,ogi->go", x[t].reshape(groups, -1), weights[k]).ravel()
+        y[t * stride + k * dilation] += np.einsum(
+            "gi,ogi->go", x[t].reshape(groups, -1), weights[k]
+        ).ravel()
     return y[padding : max(steps - padding, 0)] + bias
 
 

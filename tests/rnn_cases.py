@@ -19,7 +19,9 @@ def weights(cell, inputs, hidden, seed=0, **options):
         static |= {"cell": "rnn", "nonlinearity": "relu"}
     rng, layers = np.random.default_rng(seed), []
     for shapes in layer_shapes(static["cell"], inputs, hidden, **options):
-        arrays = {n: (rng.uniform(-1, 1, s) / hidden**0.5).astype(np.float32) for n, s in shapes.items()}
+        arrays = {
+            n: (rng.uniform(-1, 1, s) / hidden**0.5).astype(np.float32) for n, s in shapes.items()
+        }
         layers.append(so.RNNWeights(**{"w_ih": None} | arrays, **static))
     return tuple(layers)
 
@@ -29,7 +31,9 @@ def away_from_the_corner(params):
 
     def move(layer):
         signs = np.where(np.arange(layer.hidden_size) % 3 == 1, -1, 1).astype(np.float32)
-        return dataclasses.replace(layer, w_ih=layer.w_ih / 8, w_hh=layer.w_hh / 8, b_ih=layer.b_ih + signs)
+        return dataclasses.replace(
+            layer, w_ih=layer.w_ih / 8, w_hh=layer.w_hh / 8, b_ih=layer.b_ih + signs
+        )
 
     return tuple(map(move, params))
 
@@ -57,13 +61,17 @@ def run(params, x, state=None, **options):
     return getattr(so, params[0].cell)(params, x, state, **options)
 
 
-def check_layer(implementation, format, cell, batch, steps, hidden, *, inputs=12, masks=True, call=None, **init):
+def check_layer(
+    implementation, format, cell, batch, steps, hidden, *, inputs=12, masks=True, call=None, **init
+):
     """Outputs and all gradients against float64, with a state, and NaN in any padding."""
     dtype, precision, *_ = FORMATS[format]
     params = weights(cell, inputs, hidden, **init)
     if cell == "relu":
         params = away_from_the_corner(params)
-    options = {"precision": precision} | (random_masks(batch, steps) if masks else {}) | (call or {})
+    options = (
+        {"precision": precision} | (random_masks(batch, steps) if masks else {}) | (call or {})
+    )
     x = normal(1, batch, steps, inputs, dtype=dtype)
     if masks:
         x = with_nan_padding(x, options["lengths"])

@@ -15,7 +15,14 @@ import jax
 import numpy as np
 import oracle
 from rnn_cases import CELLS, check_layer, with_nan_padding
-from support import FORMATS, assert_close, assert_equal, check_against_float64, normal, with_gradients
+from support import (
+    FORMATS,
+    assert_close,
+    assert_equal,
+    check_against_float64,
+    normal,
+    with_gradients,
+)
 
 import jax_seqops as so
 from jax_seqops._core.overrides import override
@@ -53,14 +60,34 @@ def recurrent(draw, implementation, large):
     format, steps = draw.one("format", *FORMATS), draw.near("steps", 2, 4, 8, 12)
     masks = draw.one("masks", False, True)
     with override(rnn_home=home):
-        check_layer(implementation, format, cell, batch, steps, hidden, inputs=inputs, masks=masks, call=call, seed=draw.seed, **init)
+        check_layer(
+            implementation,
+            format,
+            cell,
+            batch,
+            steps,
+            hidden,
+            inputs=inputs,
+            masks=masks,
+            call=call,
+            seed=draw.seed,
+            **init,
+        )
 
 
 def convolution(draw, implementation, large):
-    kind, format = draw.one("kind", "dense", "grouped", "depthwise", "depthwise", "few"), draw.one("format", *FORMATS)
+    kind, format = (
+        draw.one("kind", "dense", "grouped", "depthwise", "depthwise", "few"),
+        draw.one("format", *FORMATS),
+    )
     function = draw.one("function", "conv1d", "conv1d", "causal_conv1d", "conv_transpose1d")
     if kind == "depthwise":
-        groups, near, far, taps = draw.near("groups", 8, 64, 72, 256), 1, 1, draw.near("taps", 3, 8, 16, 33)
+        groups, near, far, taps = (
+            draw.near("groups", 8, 64, 72, 256),
+            1,
+            1,
+            draw.near("taps", 3, 8, 16, 33),
+        )
     else:
         groups = draw.one("groups", 2, 3) if kind == "grouped" else 1
         near = draw.one("near", 1, 2, 3) if kind == "few" else draw.near("near", 8, 16, 64)
@@ -68,29 +95,56 @@ def convolution(draw, implementation, large):
     dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.near("batch", 2, 3)
     steps = (taps - 1) * dilation + draw.near("steps", 8, 64, *[128, 256] * large)
     lengths = draw.lengths(batch, steps)
-    options = {"groups": groups, "dilation": dilation, "lengths": lengths, "precision": FORMATS[format][1]}
+    options = {
+        "groups": groups,
+        "dilation": dilation,
+        "lengths": lengths,
+        "precision": FORMATS[format][1],
+    }
     channels = [near * groups, far * groups]
     if function == "causal_conv1d":
-        options["resets"] = draw.rng.random((batch, steps)) < 0.05 if draw.one("resets", False, True) else None
+        options["resets"] = (
+            draw.rng.random((batch, steps)) < 0.05 if draw.one("resets", False, True) else None
+        )
     else:
-        options |= {"stride": draw.one("stride", 1, 1, 2, 3), "padding": draw.one("padding", 0, (3, 0), (1, 2))}
+        options |= {
+            "stride": draw.one("stride", 1, 1, 2, 3),
+            "padding": draw.one("padding", 0, (3, 0), (1, 2)),
+        }
     if function == "conv_transpose1d":
         channels.reverse()
     else:
         options["activation"] = draw.one("activation", None, "silu", "gelu")
-    x = with_nan_padding(normal(draw.seed, batch, steps, channels[0], dtype=FORMATS[format][0]), lengths)
-    args = x, normal(1, taps, near, far * groups, scale=(taps * near) ** -0.5), normal(2, channels[1])
-    check_against_float64(lambda *a, **how: getattr(so, function)(*a, **options, **how), args, implementation, format)
+    x = with_nan_padding(
+        normal(draw.seed, batch, steps, channels[0], dtype=FORMATS[format][0]), lengths
+    )
+    args = (
+        x,
+        normal(1, taps, near, far * groups, scale=(taps * near) ** -0.5),
+        normal(2, channels[1]),
+    )
+    check_against_float64(
+        lambda *a, **how: getattr(so, function)(*a, **options, **how), args, implementation, format
+    )
 
 
 def ctc(draw, implementation, large):
     width = draw.near("labels", 2, 31, 63, *[255, 1023] * large)
-    steps, classes = width + draw.near("spare frames", 8, 32, 2 * width), draw.near("classes", 4, 32, 128, 1024)
-    batch, blank, format = draw.near("batch", 2, 4), draw.one("blank", 0, classes - 1), draw.one("format", *FORMATS)
+    steps, classes = (
+        width + draw.near("spare frames", 8, 32, 2 * width),
+        draw.near("classes", 4, 32, 128, 1024),
+    )
+    batch, blank, format = (
+        draw.near("batch", 2, 4),
+        draw.one("blank", 0, classes - 1),
+        draw.one("format", *FORMATS),
+    )
     options = {"blank": blank, "apply_softmax": draw.one("softmax", True, True, False)}
     frames, counts = draw.lengths(batch, steps), draw.lengths(batch, width)
     labels = (draw.rng.integers(1, classes, (batch, width)) + blank) % classes
-    logits = with_nan_padding(normal(draw.seed, batch, steps, classes, dtype=FORMATS[format][0]), frames)
+    logits = with_nan_padding(
+        normal(draw.seed, batch, steps, classes, dtype=FORMATS[format][0]), frames
+    )
 
     def loss(x):
         return so.ctc_loss(x, labels, frames, counts, implementation=implementation, **options)
@@ -107,7 +161,10 @@ def dropout(draw, implementation, large):
     rate = draw.one("rate", 0.1, 0.5, 0.9)
 
     def both(x):
-        return [so.dropout(x, rate, jax.random.key(draw.seed), implementation=i) for i in (implementation, "xla")]
+        return [
+            so.dropout(x, rate, jax.random.key(draw.seed), implementation=i)
+            for i in (implementation, "xla")
+        ]
 
     assert_equal(*jax.jit(both)(x))
 

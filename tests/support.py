@@ -59,12 +59,16 @@ def with_gradients(function, args, cotangents):
 
 def random_cotangents(function, args, scale=1.0):
     outputs, tree = jax.tree.flatten(jax.eval_shape(function, *args))
-    return tree.unflatten([normal(99 + i, *y.shape, dtype=y.dtype, scale=scale) for i, y in enumerate(outputs)])
+    return tree.unflatten(
+        [normal(99 + i, *y.shape, dtype=y.dtype, scale=scale) for i, y in enumerate(outputs)]
+    )
 
 
 def in_float64(function, args, cotangents):
     with float64_on_cpu():
-        return with_gradients(lambda *a: function(*a, implementation="xla"), widen(args), widen(cotangents))
+        return with_gradients(
+            lambda *a: function(*a, implementation="xla"), widen(args), widen(cotangents)
+        )
 
 
 def check_against_float64(function, args, implementation, format, scale=1.0):

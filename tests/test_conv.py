@@ -25,12 +25,30 @@ SHAPES = {
     "strided": (77, 40, 24, 5, {"stride": 2, "padding": (2, 3)}),
     "stride and dilation": (90, 8, 16, 4, {"stride": 4, "dilation": 6, "padding": (7, 0)}),
     "stride past the kernel": (50, 16, 8, 2, {"stride": 5}),
-    "grouped": (40, 30, 18, 7, {"groups": 3, "dilation": 2, "padding": (12, 0), "activation": "silu"}),
+    "grouped": (
+        40,
+        30,
+        18,
+        7,
+        {"groups": 3, "dilation": 2, "padding": (12, 0), "activation": "silu"},
+    ),
     "audio": (700, 1, 64, 10, {"stride": 5}),
     "depthwise": (130, 130, 130, 31, {"groups": 130, "padding": (15, 15)}),
     "depthwise causal": (65, 64, 64, 4, {"groups": 64, "padding": (3, 0), "activation": "silu"}),
-    "depthwise strided": (65, 7, 7, 5, {"groups": 7, "stride": 2, "dilation": 3, "padding": (2, 9)}),
-    "depthwise on tensor cores": (600, 72, 72, 33, {"groups": 72, "dilation": 2, "padding": (40, 3), "activation": "silu"}),
+    "depthwise strided": (
+        65,
+        7,
+        7,
+        5,
+        {"groups": 7, "stride": 2, "dilation": 3, "padding": (2, 9)},
+    ),
+    "depthwise on tensor cores": (
+        600,
+        72,
+        72,
+        33,
+        {"groups": 72, "dilation": 2, "padding": (40, 3), "activation": "silu"},
+    ),
     "depthwise wide stride": (200, 12, 12, 20, {"groups": 12, "stride": 2, "padding": (3, 1)}),
     "stereo": (90, 2, 20, 5, {"stride": 2, "dilation": 3, "padding": (4, 1), "activation": "gelu"}),
     "depthwise multiplier": (33, 6, 18, 3, {"groups": 6}),
@@ -48,7 +66,9 @@ def ragged(steps):
 
 def random_shape(seed):
     rng = np.random.default_rng(seed)
-    groups, taps, stride, dilation = (int(rng.choice(v)) for v in ([1, 1, 2, 5], [1, 2, 3, 6], [1, 1, 2, 3], [1, 2, 4]))
+    groups, taps, stride, dilation = (
+        int(rng.choice(v)) for v in ([1, 1, 2, 5], [1, 2, 3, 6], [1, 1, 2, 3], [1, 2, 4])
+    )
     inputs, outputs = (groups * int(rng.choice([1, 1, 3, 8, 20])) for _ in range(2))
     steps = (taps - 1) * dilation + int(rng.integers(3, 70))
     return steps, inputs, outputs, taps, {"groups": groups, "stride": stride, "dilation": dilation}
@@ -59,9 +79,17 @@ def test_each_row_matches_numpy_alone(implementation, name):
     *sizes, options = SHAPES[name]
     (x, kernel, bias), lengths = arguments(*sizes, options.get("groups", 1)), ragged(sizes[0])
     y = so.conv1d(
-        with_nan_padding(x, lengths), kernel, bias, lengths=lengths, precision="highest", implementation=implementation, **options
+        with_nan_padding(x, lengths),
+        kernel,
+        bias,
+        lengths=lengths,
+        precision="highest",
+        implementation=implementation,
+        **options,
     )
-    rows = [oracle.conv(row[:n], kernel, bias, **options) for row, n in zip(x, lengths, strict=True)]
+    rows = [
+        oracle.conv(row[:n], kernel, bias, **options) for row, n in zip(x, lengths, strict=True)
+    ]
     assert_close(y, oracle.padded(rows, y.shape[1]), 1e-5)
     geometry = {key: options[key] for key in ("stride", "dilation", "padding") if key in options}
     assert so.conv1d_output_lengths(lengths, sizes[3], **geometry).tolist() == list(map(len, rows))
@@ -74,7 +102,9 @@ def test_gradients(primitives, name, format):
     (x, *weights), lengths = arguments(*sizes, options.get("groups", 1), dtype), ragged(sizes[0])
 
     def function(*args, implementation):
-        return so.conv1d(*args, lengths=lengths, precision=precision, implementation=implementation, **options)
+        return so.conv1d(
+            *args, lengths=lengths, precision=precision, implementation=implementation, **options
+        )
 
     check_against_float64(function, (with_nan_padding(x, lengths), *weights), primitives, format)
 
@@ -86,11 +116,27 @@ def test_random_shapes_match_lax(primitives, seed):
     activation = [None, "relu"][seed % 3 == 0]
 
     def ours(x, kernel):
-        return so.conv1d(x, kernel, padding=padding, activation=activation, precision="highest", implementation=primitives, **options)
+        return so.conv1d(
+            x,
+            kernel,
+            padding=padding,
+            activation=activation,
+            precision="highest",
+            implementation=primitives,
+            **options,
+        )
 
     def theirs(x, kernel):
         y = jax.lax.conv_general_dilated(
-            x, kernel, [options["stride"]], padding.upper(), None, [options["dilation"]], ("NWC", "WIO", "NWC"), options["groups"], precision="highest"
+            x,
+            kernel,
+            [options["stride"]],
+            padding.upper(),
+            None,
+            [options["dilation"]],
+            ("NWC", "WIO", "NWC"),
+            options["groups"],
+            precision="highest",
         )
         return jax.nn.relu(y) if activation else y
 
@@ -103,15 +149,25 @@ def test_random_shapes_match_lax(primitives, seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_transposed(primitives, seed):
     steps, inputs, outputs, taps, options = random_shape(seed + 50)
-    options |= {"padding": seed % 2, "output_padding": seed % max(options["stride"], options["dilation"])}
+    options |= {
+        "padding": seed % 2,
+        "output_padding": seed % max(options["stride"], options["dilation"]),
+    }
     x, lengths = normal(1, 4, steps, inputs), ragged(steps)
     kernel, bias = normal(2, taps, outputs // options["groups"], inputs), normal(3, outputs)
 
     def function(*args, implementation):
-        return so.conv_transpose1d(*args, lengths=lengths, precision="highest", implementation=implementation, **options)
+        return so.conv_transpose1d(
+            *args, lengths=lengths, precision="highest", implementation=implementation, **options
+        )
 
-    y, _ = check_against_float64(function, (with_nan_padding(x, lengths), kernel, bias), primitives, "highest")
-    rows = [oracle.conv_transpose(row[:n], kernel, bias, **options) for row, n in zip(x, lengths, strict=True)]
+    y, _ = check_against_float64(
+        function, (with_nan_padding(x, lengths), kernel, bias), primitives, "highest"
+    )
+    rows = [
+        oracle.conv_transpose(row[:n], kernel, bias, **options)
+        for row, n in zip(x, lengths, strict=True)
+    ]
     assert len(rows[0]) == y.shape[1]
     assert_close(y, oracle.padded(rows, y.shape[1]), 1e-5)
 
@@ -125,18 +181,31 @@ def test_float64_gradient_matches_finite_differences():
 @pytest.mark.parametrize("groups", [1, 8])
 def test_channels_first_and_unbatched(implementation, function, groups):
     x, kernel, bias = arguments(20, 8, 8, 3, groups)
-    options = {"stride": 2, "groups": groups, "precision": "highest", "implementation": implementation}
+    options = {
+        "stride": 2,
+        "groups": groups,
+        "precision": "highest",
+        "implementation": implementation,
+    }
     y = function(x, kernel, bias, **options)
-    assert_close(function(x.swapaxes(1, 2), kernel.T, bias, channels_first=True, **options), y.swapaxes(1, 2), 1e-6)
+    assert_close(
+        function(x.swapaxes(1, 2), kernel.T, bias, channels_first=True, **options),
+        y.swapaxes(1, 2),
+        1e-6,
+    )
     assert_close(function(x[1], kernel, bias, lengths=20, **options), y[1], 1e-6)
 
 
 @pytest.mark.parametrize("taps, dilation", [(1, 1), (5, 256), (31, 7), (128, 1), (128, 3)])
 def test_depthwise_at_any_width(primitives, taps, dilation):
     def function(*args, implementation):
-        return so.conv1d(*args, groups=24, dilation=dilation, padding="CAUSAL", implementation=implementation)
+        return so.conv1d(
+            *args, groups=24, dilation=dilation, padding="CAUSAL", implementation=implementation
+        )
 
-    check_against_float64(function, arguments(1100, 24, 24, taps, 24, jnp.bfloat16, 2), primitives, "bfloat16")
+    check_against_float64(
+        function, arguments(1100, 24, 24, taps, 24, jnp.bfloat16, 2), primitives, "bfloat16"
+    )
 
 
 def stream_in_numpy(x, kernel, bias, state, lengths, resets, **options):
@@ -145,13 +214,19 @@ def stream_in_numpy(x, kernel, bias, state, lengths, resets, **options):
         rows.append(np.zeros((x.shape[1], len(bias))))
         for t in range(length):
             window = np.concatenate([0 * past if cuts[t] else past, row[t : t + 1]])
-            rows[-1][t], past = oracle.conv(window, kernel, bias, **options)[0], window[len(window) - size :]
+            rows[-1][t], past = (
+                oracle.conv(window, kernel, bias, **options)[0],
+                window[len(window) - size :],
+            )
         states.append(past)
     return np.stack(rows), np.stack(states)
 
 
 @pytest.mark.parametrize("with_state", [False, True])
-@pytest.mark.parametrize("steps, channels, groups", [(63, 3, 3), (65, 7, 1), (129, 130, 130), (20, 16, 2), (30, 8, 8), (30, 2, 1)])
+@pytest.mark.parametrize(
+    "steps, channels, groups",
+    [(63, 3, 3), (65, 7, 1), (129, 130, 130), (20, 16, 2), (30, 8, 8), (30, 2, 1)],
+)
 def test_causal_with_resets(primitives, steps, channels, groups, with_state):
     x, kernel, bias = arguments(steps, channels, channels, 4, groups)
     state, lengths = normal(4, 4, 6, channels) * with_state, ragged(steps)
@@ -159,7 +234,14 @@ def test_causal_with_resets(primitives, steps, channels, groups, with_state):
     options = {"dilation": 2, "groups": groups, "activation": "silu"}
 
     def function(*args, implementation):
-        return so.causal_conv1d(*args, lengths=lengths, resets=resets, precision="highest", implementation=implementation, **options)
+        return so.causal_conv1d(
+            *args,
+            lengths=lengths,
+            resets=resets,
+            precision="highest",
+            implementation=implementation,
+            **options,
+        )
 
     args = (with_nan_padding(x, lengths), kernel, bias, state)[: 3 + with_state]
     found, _ = check_against_float64(function, args, primitives, "highest")
@@ -169,12 +251,19 @@ def test_causal_with_resets(primitives, steps, channels, groups, with_state):
 @pytest.mark.parametrize("groups", [1, 8])
 def test_any_chunking_equals_one_call(implementation, groups):
     x, kernel, bias = arguments(12, 8, 8, 3, groups)
-    options = {"dilation": 2, "groups": groups, "precision": "highest", "implementation": implementation}
+    options = {
+        "dilation": 2,
+        "groups": groups,
+        "precision": "highest",
+        "implementation": implementation,
+    }
     state, chunks = None, []
     for start, end in itertools.pairwise([0, 1, 2, 2, 9, 12]):
         y, state = so.causal_conv1d(x[:, start:end], kernel, bias, state, **options)
         chunks.append(y)
-    assert_close((np.concatenate(chunks, 1), state), so.causal_conv1d(x, kernel, bias, **options), 1e-6)
+    assert_close(
+        (np.concatenate(chunks, 1), state), so.causal_conv1d(x, kernel, bias, **options), 1e-6
+    )
 
 
 def test_packing_keeps_the_weight_gradient(implementation):
@@ -182,7 +271,17 @@ def test_packing_keeps_the_weight_gradient(implementation):
 
     def gradient(x, resets):
         return jax.grad(
-            lambda k: (so.causal_conv1d(x, k, groups=8, resets=resets, precision="highest", implementation=implementation)[0] ** 2).sum()
+            lambda k: (
+                so.causal_conv1d(
+                    x,
+                    k,
+                    groups=8,
+                    resets=resets,
+                    precision="highest",
+                    implementation=implementation,
+                )[0]
+                ** 2
+            ).sum()
         )(kernel)
 
     assert_close(gradient(x.reshape(1, 20, 8), np.arange(20)[None] == 10), gradient(x, None), 1e-5)
@@ -194,7 +293,15 @@ def test_stacked_convolutions_ignore_padding(implementation):
 
     def stack(x, lengths):
         for _ in range(2):
-            x = so.conv1d(x, kernel, bias, lengths=lengths, precision="highest", implementation=implementation, **options)
+            x = so.conv1d(
+                x,
+                kernel,
+                bias,
+                lengths=lengths,
+                precision="highest",
+                implementation=implementation,
+                **options,
+            )
             lengths = so.conv1d_output_lengths(lengths, 3, **options)
         return x
 
@@ -203,7 +310,9 @@ def test_stacked_convolutions_ignore_padding(implementation):
 
 def test_a_wrong_traced_length_spoils_only_its_row(implementation):
     x, kernel, bias = arguments(9, 8, 8, 3)
-    function = jax.jit(lambda n: so.conv1d(x, kernel, bias, lengths=n, implementation=implementation))
+    function = jax.jit(
+        lambda n: so.conv1d(x, kernel, bias, lengths=n, implementation=implementation)
+    )
     y = function(np.array([9, -1, 10, 4]))
     assert np.isnan(y[1:3]).all()
     assert_equal(y[::3], function(np.array([9, 0, 0, 4]))[::3])
@@ -211,7 +320,11 @@ def test_a_wrong_traced_length_spoils_only_its_row(implementation):
 
 
 def test_an_empty_batch(implementation):
-    assert so.conv1d(*arguments(9, 4, 6, 3, batch=0), implementation=implementation).shape == (0, 7, 6)
+    assert so.conv1d(*arguments(9, 4, 6, 3, batch=0), implementation=implementation).shape == (
+        0,
+        7,
+        6,
+    )
 
 
 @pytest.mark.gpu

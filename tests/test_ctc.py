@@ -37,7 +37,9 @@ def loss_and_gradient(logits, *rest, weights=None, **options):
 
 def check(implementation, logits, labels, frames, counts, tolerance=3e-5, **options):
     expected = oracle.ctc_batch(logits, labels, frames, counts, **options)
-    loss, gradient = loss_and_gradient(logits, labels, frames, counts, implementation=implementation, **options)
+    loss, gradient = loss_and_gradient(
+        logits, labels, frames, counts, implementation=implementation, **options
+    )
     assert loss.dtype == jnp.float32 and gradient.dtype == logits.dtype
     np.testing.assert_allclose(loss, expected[0], rtol=1e-5, atol=1e-6)
     assert_close(gradient, expected[1], tolerance)
@@ -48,7 +50,13 @@ def check(implementation, logits, labels, frames, counts, tolerance=3e-5, **opti
 @pytest.mark.parametrize("format", ["highest", "float16", "bfloat16"])
 def test_matches_numpy(implementation, format, classes):
     logits, *rest = problem(5, 37, classes, 11, blank=classes - 2)
-    check(implementation, logits.astype(FORMATS[format][0]), *rest, FORMATS[format][3], blank=classes - 2)
+    check(
+        implementation,
+        logits.astype(FORMATS[format][0]),
+        *rest,
+        FORMATS[format][3],
+        blank=classes - 2,
+    )
 
 
 @pytest.mark.parametrize("labels", [[1], [1, 1], [2, 1, 2], [1, 1, 2], []])
@@ -71,8 +79,12 @@ def test_published_values(implementation):
         if case.get("fill_padding_with_nan"):
             logits = with_nan_padding(logits, frames)
         rest = np.array(case["labels"], int), frames, case["label_lengths"]
-        loss, gradient = loss_and_gradient(logits, *rest, blank=case["blank"], implementation=implementation)
-        np.testing.assert_allclose(loss, np.float64(case["loss"]), rtol=1e-6, atol=case["loss_atol"])
+        loss, gradient = loss_and_gradient(
+            logits, *rest, blank=case["blank"], implementation=implementation
+        )
+        np.testing.assert_allclose(
+            loss, np.float64(case["loss"]), rtol=1e-6, atol=case["loss_atol"]
+        )
         assert (loss >= 0).all()
         if case.get("grad_logits") is not None:
             np.testing.assert_allclose(gradient, case["grad_logits"], atol=case["grad_atol"])
@@ -92,14 +104,25 @@ def test_options(implementation):
     assert losses[3] == np.inf
     losses[3] = 0
     args = logits.swapaxes(0, 1), labels.astype(np.int8), frames.astype(np.uint64), list(counts)
-    options = {"blank": -1, "zero_infinity": True, "time_major": True, "implementation": implementation}
-    expected = {"none": losses, "sum": losses.sum(), "mean": (losses / np.maximum(counts, 1)).mean()}
+    options = {
+        "blank": -1,
+        "zero_infinity": True,
+        "time_major": True,
+        "implementation": implementation,
+    }
+    expected = {
+        "none": losses,
+        "sum": losses.sum(),
+        "mean": (losses / np.maximum(counts, 1)).mean(),
+    }
     for reduction, value in expected.items():
         assert_close(so.ctc_loss(*args, reduction=reduction, **options), value, 1e-5)
 
 
 def test_a_certain_label_costs_nothing(implementation):
-    assert 0 <= so.ctc_loss(np.float32([[0, 17], [0, 17]]), [1], implementation=implementation) <= 1e-6
+    assert (
+        0 <= so.ctc_loss(np.float32([[0, 17], [0, 17]]), [1], implementation=implementation) <= 1e-6
+    )
 
 
 def test_weighted_losses(implementation):
@@ -111,7 +134,9 @@ def test_weighted_losses(implementation):
 def test_empty_and_impossible_rows(implementation):
     logits, labels = normal(0, 6, 8, 4), np.ones((6, 2), int)
     logits[5, :, 1] = -np.inf
-    loss, gradient, _ = check(implementation, logits, labels, [8, 3, 0, 2, 0, 8], [2, 0, 0, 2, 1, 1])
+    loss, gradient, _ = check(
+        implementation, logits, labels, [8, 3, 0, 2, 0, 8], [2, 0, 0, 2, 1, 1]
+    )
     assert loss[2] == 0 and (loss[3:] == np.inf).all() and not gradient[2:].any()
 
 
@@ -125,7 +150,9 @@ def test_empty_axes(implementation, batch, steps, width):
 
 def test_the_same_bits_every_time(implementation):
     logits, *rest = problem(4, 500, 5, 100)
-    step = jax.jit(jax.grad(lambda x: so.ctc_loss(x, *rest, reduction="sum", implementation=implementation)))
+    step = jax.jit(
+        jax.grad(lambda x: so.ctc_loss(x, *rest, reduction="sum", implementation=implementation))
+    )
     first = step(logits)
     for _ in range(20):
         assert_equal(step(logits), first)
@@ -150,10 +177,14 @@ def test_wrong_traced_values_spoil_only_their_row(implementation):
     logits, labels, frames, counts = problem(8, 10, 5, 3, ragged=False)
     expected = oracle.ctc(logits[0], labels[0])
     frames[1:3], counts[3:5], labels[5:, 1] = (-1, 11), (-1, 2**31 - 1), (5, 0, -(2**31))
-    loss, gradient = loss_and_gradient(logits, labels, frames, counts, zero_infinity=True, implementation=implementation)
+    loss, gradient = loss_and_gradient(
+        logits, labels, frames, counts, zero_infinity=True, implementation=implementation
+    )
     assert np.isnan(loss[1:]).all() and not gradient[1:].any()
     assert_close((loss[0], gradient[0]), expected, 3e-5)
-    path, score = jax.jit(lambda *a: so.ctc_align(*a, implementation=implementation))(logits, labels, frames, counts)
+    path, score = jax.jit(lambda *a: so.ctc_align(*a, implementation=implementation))(
+        logits, labels, frames, counts
+    )
     assert (path[1:] == -1).all() and np.isnan(score[1:]).all() and (path[0] >= 0).all()
 
 
@@ -179,7 +210,10 @@ def test_alignments_are_valid_and_agree(primitives, steps, width):
     path, score = jax.device_get(so.ctc_align(*args, implementation=primitives, **options))
     assert_equal((path, score), so.ctc_align(*args, implementation="xla", **options))
     for b in np.flatnonzero(score > -np.inf):
-        assert oracle.collapse(path[b]) == list(labels[b, : counts[b]]) and not path[b, frames[b] :].any()
+        assert (
+            oracle.collapse(path[b]) == list(labels[b, : counts[b]])
+            and not path[b, frames[b] :].any()
+        )
         assert args[0][b, np.arange(frames[b]), path[b, : frames[b]]].sum() == score[b]
     assert score[0] > -np.inf
 

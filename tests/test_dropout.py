@@ -44,11 +44,15 @@ def test_philox_gives_its_published_block():
 @pytest.mark.parametrize("shape", [(), (37,), (3, 5, 7), (2, 9, 32)])
 def test_the_mask_is_the_documented_one(implementation, shape, dtype):
     x, key = np.asarray(normal(0, *shape, dtype=dtype)), jax.random.key(11)
-    y, mask = jax.jit(lambda x, key: so.dropout(x, 0.3, key, return_mask=True, implementation=implementation))(x, key)
+    y, mask = jax.jit(
+        lambda x, key: so.dropout(x, 0.3, key, return_mask=True, implementation=implementation)
+    )(x, key)
     expected = documented_mask(key, 0.3, shape)
     assert mask.dtype == bool and y.dtype == dtype
     scale = 1 / (1 - np.float32(0.3))
-    assert_equal((y, mask), (np.where(expected, x.astype(np.float32) * scale, 0).astype(dtype), expected))
+    assert_equal(
+        (y, mask), (np.where(expected, x.astype(np.float32) * scale, 0).astype(dtype), expected)
+    )
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
@@ -57,12 +61,16 @@ def test_any_key(implementation, impl):
     expected = documented_mask(key, 0.5, (3, 20))
     assert_equal(mask_of((3, 20), 0.5, key, implementation=implementation), expected)
     with jax.default_prng_impl(impl):
-        assert_equal(mask_of((3, 20), 0.5, jax.random.PRNGKey(4), implementation=implementation), expected)
+        assert_equal(
+            mask_of((3, 20), 0.5, jax.random.PRNGKey(4), implementation=implementation), expected
+        )
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5])
 def test_the_mask_is_fair_and_independent(primitives, rate):
-    mask, other = (mask_of((64, 128, 128), rate, jax.random.key(s), implementation=primitives) for s in (0, 1))
+    mask, other = (
+        mask_of((64, 128, 128), rate, jax.random.key(s), implementation=primitives) for s in (0, 1)
+    )
     limit = 5 / mask.size**0.5
     a, b = ((m - (1 - rate)) / (rate * (1 - rate)) ** 0.5 for m in (mask, other))
     assert abs(a.mean()) < limit and abs((a * b).mean()) < limit
@@ -86,7 +94,9 @@ def test_backward_uses_the_forward_mask_and_keeps_no_array(implementation):
 
 def test_broadcast_dims(implementation):
     x, key = normal(0, 4, 6, 10), jax.random.key(0)
-    y, mask = so.dropout(x, 0.5, key, broadcast_dims=(-2,), return_mask=True, implementation=implementation)
+    y, mask = so.dropout(
+        x, 0.5, key, broadcast_dims=(-2,), return_mask=True, implementation=implementation
+    )
     expected = np.broadcast_to(documented_mask(key, 0.5, (4, 1, 10)), x.shape)
     assert_equal((y, mask), (np.where(expected, 2 * x, 0), expected))
 

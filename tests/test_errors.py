@@ -12,7 +12,11 @@ import jax_seqops as so
 
 KEY = jax.random.key(0)
 X, KERNEL = np.ones((2, 5, 4), np.float32), np.ones((3, 4, 6), np.float32)
-LSTM, GRU, BOTH_WAYS = weights("lstm", 4, 8), weights("gru", 4, 8), weights("gru", 4, 8, bidirectional=True)
+LSTM, GRU, BOTH_WAYS = (
+    weights("lstm", 4, 8),
+    weights("gru", 4, 8),
+    weights("gru", 4, 8, bidirectional=True),
+)
 H, LABELS = np.zeros((1, 2, 8), np.float32), [[1, 2], [3, 1]]
 
 
@@ -53,7 +57,10 @@ ERRORS = [
     (r"cell_clip is 0", lambda: so.lstm(LSTM, X, cell_clip=0)),
     (r"precision is 'best'", lambda: so.gru(GRU, X, precision="best")),
     (r"implementation is 'cudnn'", lambda: so.gru(GRU, X, implementation="cudnn")),
-    (r"number of steps is", lambda: jax.eval_shape(lambda: so.gru(GRU, jnp.zeros((1, 2**30 + 1, 4))))),
+    (
+        r"number of steps is",
+        lambda: jax.eval_shape(lambda: so.gru(GRU, jnp.zeros((1, 2**30 + 1, 4)))),
+    ),
     (r"logits has shape \(4,\)", lambda: so.ctc_loss(X[0, 0], [1])),
     (r"labels has shape \(2,\)", lambda: so.ctc_loss(X, [1, 2])),
     (r"labels is ragged", lambda: so.ctc_loss(X, [[1, 2], [1]])),
@@ -73,11 +80,17 @@ ERRORS = [
     (r"bias has shape \(4,\)", lambda: so.conv1d(X, KERNEL, np.ones(4))),
     (r"padding is -1", lambda: so.conv1d(X, KERNEL, padding=(1, -1))),
     (r"padding is 'CIRCULAR'", lambda: so.conv1d(X, KERNEL, padding="circular")),
-    (r"expected explicit padding", lambda: so.conv1d(X, KERNEL, stride=2, padding="SAME", lengths=[5, 4])),
+    (
+        r"expected explicit padding",
+        lambda: so.conv1d(X, KERNEL, stride=2, padding="SAME", lengths=[5, 4]),
+    ),
     (r"activation is 'tanh'", lambda: so.conv1d(X, KERNEL, activation="tanh")),
     (r"lengths holds -2", lambda: so.conv1d_output_lengths([3, -2], 3)),
     (r"state has shape \(2, 5, 4\)", lambda: so.causal_conv1d(X, KERNEL, None, X)),
-    (r"output_padding is 2", lambda: so.conv_transpose1d(X, KERNEL.swapaxes(1, 2), stride=2, output_padding=2)),
+    (
+        r"output_padding is 2",
+        lambda: so.conv_transpose1d(X, KERNEL.swapaxes(1, 2), stride=2, output_padding=2),
+    ),
     (r"rate is -0.1", lambda: so.dropout(X, -0.1, KEY)),
     (r"rate is nan", lambda: so.dropout(X, np.nan, KEY, deterministic=True)),
     (r"key is None", lambda: so.dropout(X, 0.5)),

@@ -15,7 +15,9 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
 def run(*arguments, succeeds=True):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=EXAMPLES)
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, cwd=EXAMPLES
+    )
     assert (done.returncode == 0) == succeeds, done.stderr
     return done.stdout if succeeds else done.stderr
 
@@ -27,7 +29,9 @@ def test_handwriting():
 
 
 def test_speech_reads_a_folder(tmp_path):
-    assert "is not a folder" in run("recognise.py", "--speech", tmp_path / "missing", succeeds=False)
+    assert "is not a folder" in run(
+        "recognise.py", "--speech", tmp_path / "missing", succeeds=False
+    )
     assert "has 0 training" in run("recognise.py", "--speech", tmp_path, succeeds=False)
     for digit, take in np.ndindex(2, 6):
         with wave.open(str(tmp_path / f"{digit}_tone_{take}.wav"), "wb") as file:

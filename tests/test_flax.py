@@ -27,12 +27,17 @@ def test_converted_weights_give_the_functions_results(cell):
     params, lengths = weights(cell, 4, 8, num_layers=2, bidirectional=True), [7, 3, 0]
     expected = run(params, X, lengths=lengths)
     module = getattr(so.nnx, MODULES[cell]).from_params(params)
-    assert_equal(jax.jit(lambda x: module(x, lengths=lengths))(X), jax.jit(lambda x: run(params, x, lengths=lengths))(X))
+    assert_equal(
+        jax.jit(lambda x: module(x, lengths=lengths))(X),
+        jax.jit(lambda x: run(params, x, lengths=lengths))(X),
+    )
     assert_equal(module.params, params)
     module = getattr(so.linen, MODULES[cell])(8, 2, True, nonlinearity=params[0].nonlinearity)
     variables = so.linen.to_variables(params)
     assert_equal(module.apply(variables, X, lengths=lengths), expected)
-    assert jax.tree.map(np.shape, jax.eval_shape(module.init, KEY, X)) == jax.tree.map(np.shape, variables)
+    assert jax.tree.map(np.shape, jax.eval_shape(module.init, KEY, X)) == jax.tree.map(
+        np.shape, variables
+    )
 
 
 def test_weights_do_not_load_under_other_equations():
@@ -45,32 +50,53 @@ def test_weights_do_not_load_under_other_equations():
 
 
 def test_initialisers():
-    assert abs(so.nnx.GRU(4, 64, rngs=nnx.Rngs(0)).params[0].w_hh).max() == pytest.approx(1 / 8, rel=0.01)
-    options = {"recurrent_kernel_init": nnx.initializers.orthogonal(), "bias_init": nnx.initializers.ones}
+    assert abs(so.nnx.GRU(4, 64, rngs=nnx.Rngs(0)).params[0].w_hh).max() == pytest.approx(
+        1 / 8, rel=0.01
+    )
+    options = {
+        "recurrent_kernel_init": nnx.initializers.orthogonal(),
+        "bias_init": nnx.initializers.ones,
+    }
     (layer,) = so.nnx.LSTM(4, 8, bidirectional=True, rngs=nnx.Rngs(0), **options).params
     forget = jax.device_get(layer.gate("f"))
     np.testing.assert_allclose(forget.w_hh[1].T @ forget.w_hh[1], np.eye(8), atol=1e-3)
     assert (forget.b_ih + forget.b_hh == 1).all() and not np.array_equal(*forget.w_hh)
 
 
-@pytest.mark.parametrize("dtype, x_dtype, expected", [(None, jnp.bfloat16, jnp.float32), (jnp.bfloat16, jnp.float32, jnp.bfloat16)])
+@pytest.mark.parametrize(
+    "dtype, x_dtype, expected",
+    [(None, jnp.bfloat16, jnp.float32), (jnp.bfloat16, jnp.float32, jnp.bfloat16)],
+)
 def test_mixed_precision(dtype, x_dtype, expected):
-    model = nnx.Sequential(so.nnx.Conv1d(4, 8, 3, dtype=dtype, rngs=nnx.Rngs(0)), so.nnx.GRU(8, 8, dtype=dtype, rngs=nnx.Rngs(0)))
+    model = nnx.Sequential(
+        so.nnx.Conv1d(4, 8, 3, dtype=dtype, rngs=nnx.Rngs(0)),
+        so.nnx.GRU(8, 8, dtype=dtype, rngs=nnx.Rngs(0)),
+    )
     x = X.astype(x_dtype)
     assert nnx.eval_shape(lambda m: m(x), model)[0].dtype == expected
     gradients = nnx.jit(nnx.grad(lambda m: m(x)[0].sum()))(model)
     assert {g.dtype for g in jax.tree.leaves(gradients)} == {np.dtype(np.float32)}
     for module in (so.linen.Conv1d(8, 3, dtype=dtype), so.linen.GRU(8, dtype=dtype)):
         y, variables = jax.eval_shape(module.init_with_output, KEY, x)
-        assert jax.tree.leaves(y)[0].dtype == expected and jax.tree.leaves(variables)[0].dtype == jnp.float32
+        assert (
+            jax.tree.leaves(y)[0].dtype == expected
+            and jax.tree.leaves(variables)[0].dtype == jnp.float32
+        )
 
 
 @pytest.mark.parametrize(
-    "make", [lambda rngs: so.nnx.Dropout(0.5, rngs=rngs), lambda rngs: so.nnx.GRU(4, 8, num_layers=2, dropout_rate=0.5, rngs=rngs)]
+    "make",
+    [
+        lambda rngs: so.nnx.Dropout(0.5, rngs=rngs),
+        lambda rngs: so.nnx.GRU(4, 8, num_layers=2, dropout_rate=0.5, rngs=rngs),
+    ],
 )
 def test_train_and_eval(make):
     module = make(nnx.Rngs(0))
-    call = nnx.jit(lambda module, **options: jax.tree.leaves(module(X, **options))[0], static_argnames="deterministic")
+    call = nnx.jit(
+        lambda module, **options: jax.tree.leaves(module(X, **options))[0],
+        static_argnames="deterministic",
+    )
     plain = call(module, deterministic=True)
     assert not np.array_equal(call(module), call(module))
     assert_equal(call(module, rngs=nnx.Rngs(3)), call(module, rngs=nnx.Rngs(3)))
@@ -92,16 +118,23 @@ def test_linen_dropout(module):
 
     def call(seed, deterministic=False):
         rngs = {} if deterministic else {"dropout": jax.random.key(seed)}
-        return jax.tree.leaves(module.apply(variables, X, deterministic=deterministic, rngs=rngs))[0]
+        return jax.tree.leaves(module.apply(variables, X, deterministic=deterministic, rngs=rngs))[
+            0
+        ]
 
     assert_equal(call(0), call(0))
     assert not np.array_equal(call(0), call(1)) and not np.array_equal(call(0), call(0, True))
 
 
-@pytest.mark.parametrize("options", [{}, {"strides": 2, "feature_group_count": 2}, {"padding": "CAUSAL", "kernel_dilation": (2,)}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"strides": 2, "feature_group_count": 2}, {"padding": "CAUSAL", "kernel_dilation": (2,)}],
+)
 def test_conv_is_flaxs(options):
     options = options | {"precision": "highest", "bias_init": nnx.initializers.normal()}
-    ours, theirs = (kind(4, 6, (4,), rngs=nnx.Rngs(0), **options) for kind in (so.nnx.Conv1d, nnx.Conv))
+    ours, theirs = (
+        kind(4, 6, (4,), rngs=nnx.Rngs(0), **options) for kind in (so.nnx.Conv1d, nnx.Conv)
+    )
     assert_close(ours(X), theirs(X), 1e-5)
     ours, theirs = (kind(6, (4,), **options) for kind in (so.linen.Conv1d, linen.Conv))
     assert_close(ours.init_with_output(KEY, X), theirs.init_with_output(KEY, X), 1e-5)
@@ -118,7 +151,10 @@ def test_an_ensemble_under_vmap():
 
 def recogniser(seed):
     rngs = nnx.Rngs(seed)
-    return nnx.Sequential(so.nnx.Conv1d(4, 8, 3, rngs=rngs), so.nnx.LSTM(8, 8, num_layers=2, proj_size=3, dropout_rate=0.5, rngs=rngs))
+    return nnx.Sequential(
+        so.nnx.Conv1d(4, 8, 3, rngs=rngs),
+        so.nnx.LSTM(8, 8, num_layers=2, proj_size=3, dropout_rate=0.5, rngs=rngs),
+    )
 
 
 def test_orbax_restores_weights_and_the_dropout_stream(tmp_path):
@@ -132,11 +168,18 @@ def test_orbax_restores_weights_and_the_dropout_stream(tmp_path):
 
 def test_the_stored_names_never_change():
     def names(tree):
-        return {jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)}
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/")
+            for path, _ in jax.tree.leaves_with_path(tree)
+        }
 
     fields = ("w_ih", "w_hh", "b_ih", "b_hh", "w_proj")
     conv, lstm = (nnx.to_pure_dict(nnx.state(layer)) for layer in recogniser(0).layers)
     assert names(conv) == {"kernel", "bias"}
-    assert names(lstm) == {"rngs/key", "rngs/count"} | {f"layers/{i}/{f}" for i in (0, 1) for f in fields}
-    assert names(so.linen.LSTM(8, proj_size=3).init(KEY, X)) == {f"params/layer_0/{f}" for f in fields}
+    assert names(lstm) == {"rngs/key", "rngs/count"} | {
+        f"layers/{i}/{f}" for i in (0, 1) for f in fields
+    }
+    assert names(so.linen.LSTM(8, proj_size=3).init(KEY, X)) == {
+        f"params/layer_0/{f}" for f in fields
+    }
     assert names(weights("lstm", 4, 8, proj_size=3)) == {f"0/{f}" for f in fields}

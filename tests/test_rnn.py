@@ -42,7 +42,9 @@ def small_problem(cell, init, call):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_matches_numpy(implementation, name):
     args, options = small_problem(*OPTIONS[name])
-    found = jax.jit(lambda *a: run(*a, precision="highest", implementation=implementation, **options))(*args)
+    found = jax.jit(
+        lambda *a: run(*a, precision="highest", implementation=implementation, **options)
+    )(*args)
     assert_close(found, oracle.recurrent(*args, **options), 1e-5)
 
 
@@ -72,7 +74,9 @@ def test_projection_in_16_bits(primitives, format):
 @pytest.mark.parametrize("variant", ["peephole", "reset_after"])
 def test_variants_without_a_kernel(variant):
     if variant == "peephole":
-        params = tuple(dataclasses.replace(w, peephole=normal(3, 1, 3, 6)) for w in weights("lstm", 4, 6))
+        params = tuple(
+            dataclasses.replace(w, peephole=normal(3, 1, 3, 6)) for w in weights("lstm", 4, 6)
+        )
     else:
         params = weights("gru", 4, 6, reset_after=False)
     x = normal(1, 3, 5, 4)
@@ -86,7 +90,13 @@ def test_time_major_and_unbatched(implementation):
     y, final = oracle.recurrent(params, x, state, **masks)
     options = {"precision": "highest", "implementation": implementation}
     found = so.lstm(
-        params, x.swapaxes(0, 1), state, lengths=list(masks["lengths"]), resets=masks["resets"].T, time_major=True, **options
+        params,
+        x.swapaxes(0, 1),
+        state,
+        lengths=list(masks["lengths"]),
+        resets=masks["resets"].T,
+        time_major=True,
+        **options,
     )
     assert_close(found, (y.swapaxes(0, 1), final), 1e-5)
     row = jax.tree.map(lambda s: s[:, 2], (state, final))
@@ -110,7 +120,9 @@ def test_weights_in_16_bits_get_16_bit_gradients(implementation):
     params, x = cast(weights("gru", 8, 16), jnp.bfloat16), normal(1, 3, 5, 8, dtype=jnp.bfloat16)
 
     def gradient(params, implementation):
-        return jax.jit(jax.grad(lambda p: so.gru(p, x, implementation=implementation)[0].sum()))(params)
+        return jax.jit(jax.grad(lambda p: so.gru(p, x, implementation=implementation)[0].sum()))(
+            params
+        )
 
     found = gradient(params, implementation)
     assert {g.dtype for g in jax.tree.leaves(found)} == {np.dtype(jnp.bfloat16)}
@@ -133,7 +145,9 @@ def test_dropout_acts_between_layers(implementation):
 def test_empty_input(implementation, batch, steps):
     params = weights("lstm", 4, 8, bidirectional=True, proj_size=2)
     x, state = normal(1, batch, steps, 4), random_state(params, batch)
-    (y, final), pull_back = jax.vjp(lambda s: so.lstm(params, x, s, implementation=implementation), state)
+    (y, final), pull_back = jax.vjp(
+        lambda s: so.lstm(params, x, s, implementation=implementation), state
+    )
     assert y.shape == (batch, steps, 4)
     assert_equal(final, state)
     assert_equal(pull_back((y, final))[0], state)
@@ -156,7 +170,9 @@ def test_a_wrong_traced_length_spoils_only_its_row(implementation):
 
 
 def test_init_rnn():
-    params = so.init_rnn(jax.random.key(0), "lstm", 5, 64, num_layers=2, bidirectional=True, proj_size=7)
+    params = so.init_rnn(
+        jax.random.key(0), "lstm", 5, 64, num_layers=2, bidirectional=True, proj_size=7
+    )
     assert [w.w_ih.shape for w in params] == [(2, 5, 256), (2, 14, 256)]
     assert params[0].w_hh.shape == (2, 7, 256) and params[0].w_proj.shape == (2, 64, 7)
     for leaf in jax.device_get(jax.tree.leaves(params)):

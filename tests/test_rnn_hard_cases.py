@@ -23,7 +23,9 @@ import jax_seqops as so
 
 
 def highest(**options):
-    return lambda *args, implementation: run(*args, precision="highest", implementation=implementation, **options)
+    return lambda *args, implementation: run(
+        *args, precision="highest", implementation=implementation, **options
+    )
 
 
 def test_short_rows_of_a_bidirectional_batch(implementation):
@@ -55,7 +57,10 @@ def test_odd_sizes(implementation, hidden, inputs):
 
 
 def test_resets_equal_separate_runs(implementation):
-    args, resets = (weights("lstm", 3, 8, bidirectional=True), normal(1, 2, 7, 3)), np.zeros((2, 7), bool)
+    args, resets = (
+        (weights("lstm", 3, 8, bidirectional=True), normal(1, 2, 7, 3)),
+        np.zeros((2, 7), bool),
+    )
     resets[:, [0, 3, 4]] = True
 
     def packed(params, x):
@@ -65,7 +70,9 @@ def test_resets_equal_separate_runs(implementation):
         return jnp.concatenate([so.lstm(params, part)[0] for part in jnp.split(x, [3, 4], 1)], 1)
 
     cotangent = random_cotangents(packed, args)
-    assert_close(with_gradients(packed, args, cotangent), in_float64(separate, args, cotangent), 3e-5)
+    assert_close(
+        with_gradients(packed, args, cotangent), in_float64(separate, args, cotangent), 3e-5
+    )
 
 
 @pytest.mark.parametrize("part", [0, 1])
@@ -118,7 +125,9 @@ def test_a_forget_gate_near_one(primitives, bias, format):
     (layer,) = weights("lstm", 8, 32)
     layer.b_hh[:, 32:64] += bias
     # With so long a memory, full-size feedback is chaotic, and no precision would be enough.
-    layer = dataclasses.replace(layer, w_ih=np.float32(layer.w_ih.astype(dtype)), w_hh=layer.w_hh / 1024)
+    layer = dataclasses.replace(
+        layer, w_ih=np.float32(layer.w_ih.astype(dtype)), w_hh=layer.w_hh / 1024
+    )
     args = (layer,), normal(1, 4, 2000, 8, dtype=dtype)
 
     def function(*args, implementation=primitives):

@@ -18,7 +18,12 @@ HOPPER = {
     "cell_threads": 256,
     "clusters": [0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
 }
-AMPERE = {"multiprocessors": 108, "shared_bytes": 166_912, "cell_threads": 128, "clusters": [0] * 17}
+AMPERE = {
+    "multiprocessors": 108,
+    "shared_bytes": 166_912,
+    "cell_threads": 128,
+    "clusters": [0] * 17,
+}
 
 
 @pytest.mark.gpu
@@ -32,15 +37,23 @@ def test_every_home(home, cell, format):
 
 
 def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):
-    return extension.kernels().rnn_plan(cell, format, backward, (1, batch, 500, 1, hidden), **device, **fixed)
+    return extension.kernels().rnn_plan(
+        cell, format, backward, (1, batch, 500, 1, hidden), **device, **fixed
+    )
 
 
 def variants(home, backward, format):
     """A small layer for each way that the product warps can hold their weights in `home`."""
     for holding in range(1, extension.kernels().rnn_holdings + 1):
-        fixed = {"home": home, "holding": holding, "strand": (2, 4, 1)[holding % (2 if home == "grid" else 3)]}
-        cells = ["lstm", "gru", "rnn"][holding // 3 % 3 :] + ["lstm", "gru"]
-        for cell, hidden in itertools.product(cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)):
+        fixed = {
+            "home": home,
+            "holding": holding,
+            "strand": (2, 4, 1)[holding % (2 if home == "grid" else 3)],
+        }
+        cells = ["lstm", "gru", "rnn", "lstm", "gru"][holding // 3 % 3 :]
+        for cell, hidden in itertools.product(
+            cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)
+        ):
             with contextlib.suppress(RuntimeError):
                 plan(HOPPER, hidden, 37, backward, cell, format, **fixed)
                 yield cell, hidden, {f"rnn_{name}": value for name, value in fixed.items()}
@@ -64,11 +77,17 @@ def test_resident_variants_agree_with_the_streamed_kernel(home, direction, forma
     @jax.jit
     def run_all(layers):
         return [
-            (both_ways(*layer, fixed | {"rnn_pass": direction}), both_ways(*layer, {"rnn_home": "streamed"}))
+            (
+                both_ways(*layer, fixed | {"rnn_pass": direction}),
+                both_ways(*layer, {"rnn_home": "streamed"}),
+            )
             for layer, (*_, fixed) in zip(layers, chosen, strict=True)
         ]
 
-    layers = [(weights(cell, h, h, skip_input=True), normal(0, 37, 7, h, dtype=dtype)) for cell, h, _ in chosen]
+    layers = [
+        (weights(cell, h, h, skip_input=True), normal(0, 37, 7, h, dtype=dtype))
+        for cell, h, _ in chosen
+    ]
     found = dict(zip(map(str, chosen), run_all(layers), strict=True))
     assert_close(*({name: pair[i] for name, pair in found.items()} for i in (0, 1)), tolerance)
 
@@ -104,11 +123,15 @@ def test_the_path_of_a_card_without_clusters(home):
 @pytest.mark.gpu
 @pytest.mark.parametrize("home", ["block", "cluster", "grid", "streamed"])
 def test_groups_of_weights(home):
-    params = jax.tree.map(lambda *w: jax.numpy.stack(w), *(weights("gru", 4, 32, seed) for seed in range(3)))
+    params = jax.tree.map(
+        lambda *w: jax.numpy.stack(w), *(weights("gru", 4, 32, seed) for seed in range(3))
+    )
     args = params, normal(1, 3, 5, 6, 4)
 
     def layer(implementation):
-        return jax.vmap(lambda p, x: so.gru(p, x, precision="highest", implementation=implementation))
+        return jax.vmap(
+            lambda p, x: so.gru(p, x, precision="highest", implementation=implementation)
+        )
 
     cotangents = random_cotangents(layer("xla"), args)
     with override(rnn_home=home):
@@ -124,11 +147,15 @@ def test_each_size_finds_its_home(backward):
 
 @pytest.mark.parametrize("device", [HOPPER, AMPERE])
 def test_plans_cover_the_problem_within_the_device(device):
-    sizes = itertools.product(range(8, 1100, 56), (1, 9, 300), (False, True), ("gru", "rnn"), (0, 2))
+    sizes = itertools.product(
+        range(8, 1100, 56), (1, 9, 300), (False, True), ("gru", "rnn"), (0, 2)
+    )
     for hidden, batch, *rest in sizes:
         found = plan(device, hidden, batch, *rest)
         if found["home"] != "streamed":
-            assert (found["blocks"] - 1) * found["units"] < hidden <= found["blocks"] * found["units"]
+            assert (
+                (found["blocks"] - 1) * found["units"] < hidden <= found["blocks"] * found["units"]
+            )
             assert found["teams_per_layer"] * found["tiles"] * found["rows"] >= batch
             assert found["shared_bytes"] <= device["shared_bytes"]
             assert found["blocks"] * found["teams_at_once"] <= device["multiprocessors"]

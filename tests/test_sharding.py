@@ -30,7 +30,9 @@ STYLES = ["auto", "explicit", "shard_map"]
 @contextlib.contextmanager
 def mesh_of(style, shape=(4,), names=("data",)):
     kind = AxisType.Auto if style == "auto" else AxisType.Explicit
-    with jax.set_mesh(jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))):
+    with jax.set_mesh(
+        jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+    ):
         yield
 
 
@@ -49,7 +51,9 @@ def sharded_step(style, loss, weights, *rows):
     args = [jax.device_put(a, spec) for a, spec in zip((weights, *rows), specs, strict=True)]
     total = loss
     if style == "shard_map":
-        total = jax.shard_map(lambda *a: jax.lax.psum(loss(*a), "data"), in_specs=specs, out_specs=jax.P())
+        total = jax.shard_map(
+            lambda *a: jax.lax.psum(loss(*a), "data"), in_specs=specs, out_specs=jax.P()
+        )
     return jax.jit(step_of(total)).lower(*args).compile(), args
 
 
@@ -92,12 +96,20 @@ def test_each_custom_call_sees_only_its_share(cpu_handlers, name, style):
     with mesh_of(style), override(handlers_on_any_platform=True):
         compiled, _ = sharded_step(style, CASES[name].loss(None), *CASES[name].arguments(batch=28))
     assert_nothing_is_gathered(compiled)
-    calls = re.findall(r'target="jax_seqops_\w+", operand_layout_constraints={\w+\[(\d+,\d+,\d+)', compiled.as_text())
+    calls = re.findall(
+        r'target="jax_seqops_\w+", operand_layout_constraints={\w+\[(\d+,\d+,\d+)',
+        compiled.as_text(),
+    )
     assert calls == ["1,1,7"] * len(CASES[name].handlers)
 
 
 def launch_scale(launch, a, b, w):
-    return launch("scale", [a, b, Shared(w)], [Result(w.shape, w.dtype), Result(w.shape, w.dtype, shared=True)], {})
+    return launch(
+        "scale",
+        [a, b, Shared(w)],
+        [Result(w.shape, w.dtype), Result(w.shape, w.dtype, shared=True)],
+        {},
+    )
 
 
 SCALE = Op(
@@ -106,7 +118,9 @@ SCALE = Op(
     results=lambda _, shapes: {"y": Result(shapes["w"].shape, shapes["w"].dtype)},
     reference=lambda _, x, w: {"y": x * w[None]},
     forward=lambda _, launch, o, save: ({"y": launch_scale(launch, o["x"], o["x"], o["w"])[0]}, {}),
-    backward=lambda _, launch, o, saved, d: dict(zip("xw", launch_scale(launch, d["y"], o["x"], o["w"]), strict=True)),
+    backward=lambda _, launch, o, saved, d: dict(
+        zip("xw", launch_scale(launch, d["y"], o["x"], o["w"]), strict=True)
+    ),
 )
 
 
@@ -169,7 +183,10 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [subprocess.Popen([sys.executable, HERE / "distributed_worker.py", address, str(rank)]) for rank in (0, 1)]
+    workers = [
+        subprocess.Popen([sys.executable, HERE / "distributed_worker.py", address, str(rank)])
+        for rank in (0, 1)
+    ]
     try:
         assert [worker.wait(300) for worker in workers] == [0, 0]
     finally:

@@ -31,11 +31,18 @@ def test_eager(case, primitives):
         assert_close(case.loss(primitives)(*args), expected[0], TOLERANCE)
 
 
-@pytest.mark.parametrize("axes", [(None, 1, None), (0, None, None), (None, None, 1), (0, 2, 0)], ids=str)
+@pytest.mark.parametrize(
+    "axes", [(None, 1, None), (0, None, None), (None, None, 1), (0, 2, 0)], ids=str
+)
 def test_vmap_of_grad_equals_a_loop(case, primitives, axes):
     fixed = case.arguments()
-    slices = [[f if a is None else v for f, v, a in zip(fixed, case.arguments(s), axes, strict=True)] for s in range(3)]
-    mapped = [fixed[i] if a is None else stack([s[i] for s in slices], a) for i, a in enumerate(axes)]
+    slices = [
+        [f if a is None else v for f, v, a in zip(fixed, case.arguments(s), axes, strict=True)]
+        for s in range(3)
+    ]
+    mapped = [
+        fixed[i] if a is None else stack([s[i] for s in slices], a) for i, a in enumerate(axes)
+    ]
     found = jax.jit(jax.vmap(training_step(case, primitives), axes))(*mapped)
     one = jax.jit(training_step(case, "xla"))
     assert_close(found, stack([one(*s) for s in slices]), TOLERANCE)
@@ -56,10 +63,16 @@ def test_grad_of_vmap_over_examples_is_the_batched_call(case, primitives):
     args = case.arguments()
 
     def build(implementation):
-        return jax.grad(lambda *a: jax.vmap(case.loss(implementation), (None, 0, 0))(*a).sum(), (0, 1))
+        return jax.grad(
+            lambda *a: jax.vmap(case.loss(implementation), (None, 0, 0))(*a).sum(), (0, 1)
+        )
 
     agrees_with_xla(build, primitives, *args)
-    calls = [line for line in lowered_for_cuda(build("cuda"), *args).splitlines() if "@jax_seqops" in line]
+    calls = [
+        line
+        for line in lowered_for_cuda(build("cuda"), *args).splitlines()
+        if "@jax_seqops" in line
+    ]
     assert len(calls) == len(case.handlers) and all(": (tensor<1x1x" in line for line in calls)
 
 
@@ -90,7 +103,9 @@ def test_hessian(case, primitives):
 
 def test_jvp_with_xla(case):
     weights, x, rows = case.arguments()
-    _, slope = jax.jit(lambda x: jax.jvp(lambda x: case.loss("xla")(weights, x, rows), (x,), (x,)))(x)
+    _, slope = jax.jit(lambda x: jax.jvp(lambda x: case.loss("xla")(weights, x, rows), (x,), (x,)))(
+        x
+    )
     assert_close(slope, np.vdot(jax.jit(jax.grad(case.loss(None), 1))(weights, x, rows), x), 1e-4)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: case.loss(None)(weights, x, rows), (x,), (x,))
@@ -131,8 +146,12 @@ def test_export_with_a_symbolic_batch(case, primitives):
     def step(leaves, x, rows):
         return jax.tree.leaves(training_step(case, primitives)(tree.unflatten(leaves), x, rows))
 
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_seqops_{h}_v1") for h in case.handlers]
-    exported = jax.export.export(jax.jit(step), platforms=("cpu", "cuda")[bool(primitives) :], disabled_checks=allowed)
+    allowed = [
+        jax.export.DisabledSafetyCheck.custom_call(f"jax_seqops_{h}_v1") for h in case.handlers
+    ]
+    exported = jax.export.export(
+        jax.jit(step), platforms=("cpu", "cuda")[bool(primitives) :], disabled_checks=allowed
+    )
     restored = jax.export.deserialize(exported(leaves, *shapes).serialize())
     for size in (1, BATCH + 1):
         args = leaves, *case.arguments(batch=size)[1:]

@@ -103,11 +103,11 @@ ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
 
 // Defines the XLA handler `symbol`, which calls `run`. Handlers may be captured in CUDA graphs, so
 // they never allocate, synchronise, or read device memory from the host.
-#define SEQOPS_DEFINE_HANDLER(symbol, run)                                \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, ::seqops::handle<run>,            \
-                                ::xla::ffi::Ffi::Bind()                   \
+#define SEQOPS_DEFINE_HANDLER(symbol, run)                                           \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, ::seqops::handle<run>,                       \
+                                ::xla::ffi::Ffi::Bind()                              \
                                     .Ctx<::xla::ffi::PlatformStream<cudaStream_t>>() \
-                                    .RemainingArgs()                      \
-                                    .RemainingRets()                      \
-                                    .Attrs(),                             \
+                                    .RemainingArgs()                                 \
+                                    .RemainingRets()                                 \
+                                    .Attrs(),                                        \
                                 {::xla::ffi::Traits::kCmdBufferCompatible})

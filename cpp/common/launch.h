@@ -82,7 +82,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   void* pointers[] = {&arguments...};
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes), stream, &overlap, grid.overlaps};
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
+                                  stream,      &overlap,     grid.overlaps};
   check(cudaLaunchKernelExC(&config, function, pointers), "launching a kernel");
 }
 

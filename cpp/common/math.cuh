@@ -33,7 +33,8 @@ struct TensorFloat32Math {
   static constexpr bool kExact = false;
   // Left alone, the tensor core would truncate, which shrinks every product.
   __device__ static uint32_t prepare(uint32_t word) {
-    // Half a place, on average. It costs a third of exact rounding, and keeps TF32 values as they are.
+    // Half a place, on average. It costs a third of exact rounding, and keeps TF32 values as they
+    // are.
     return __float_as_uint(__uint_as_float(word) * 1.000352f);
   }
   __device__ static void mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {

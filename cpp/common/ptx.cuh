@@ -59,11 +59,11 @@ __device__ inline void compute_now(Floats& values) {
 
 // Tensor cores: sum[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
 
-#define SEQOPS_DEFINE_MMA(name, instruction)                                                  \
-  __device__ inline void name(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {    \
-    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                              \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                          \
+#define SEQOPS_DEFINE_MMA(name, instruction)                                               \
+  __device__ inline void name(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) { \
+    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"               \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                           \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                       \
   }
 SEQOPS_DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 SEQOPS_DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
@@ -74,8 +74,11 @@ SEQOPS_DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
 // high halves. Volatile, so that the compiler keeps the two words rather than all four.
 __device__ inline uint4 split_halves(uint32_t first, uint32_t second) {
   uint4 a;
-  asm volatile("and.b32 %0, %4, 0xffff; and.b32 %1, %4, 0xffff0000; and.b32 %2, %5, 0xffff; and.b32 %3, %5, 0xffff0000;"
-               : "=&r"(a.x), "=&r"(a.y), "=&r"(a.z), "=&r"(a.w) : "r"(first), "r"(second));
+  asm volatile(
+      "and.b32 %0, %4, 0xffff; and.b32 %1, %4, 0xffff0000; and.b32 %2, %5, 0xffff; and.b32 %3, %5, "
+      "0xffff0000;"
+      : "=&r"(a.x), "=&r"(a.y), "=&r"(a.z), "=&r"(a.w)
+      : "r"(first), "r"(second));
   return a;
 }
 
@@ -99,9 +102,15 @@ __device__ inline T load_shared(uint32_t address) {
     } else if constexpr (alignof(T) == 4) {
       asm volatile("ld.shared.b32 %0, [%1];" : "=r"(w[0]) : "r"(address + at) : "memory");
     } else if constexpr (alignof(T) == 8) {
-      asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address + at) : "memory");
+      asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];"
+                   : "=r"(w[0]), "=r"(w[1])
+                   : "r"(address + at)
+                   : "memory");
     } else {
-      asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address + at) : "memory");
+      asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(address + at)
+                   : "memory");
     }
   }
   return value;
@@ -118,9 +127,12 @@ __device__ inline void store_shared(uint32_t address, const T& value) {
     } else if constexpr (alignof(T) == 4) {
       asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + at), "r"(w[0]) : "memory");
     } else if constexpr (alignof(T) == 8) {
-      asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(address + at), "r"(w[0]), "r"(w[1]) : "memory");
+      asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(address + at), "r"(w[0]), "r"(w[1])
+                   : "memory");
     } else {
-      asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+      asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address + at), "r"(w[0]),
+                   "r"(w[1]), "r"(w[2]), "r"(w[3])
+                   : "memory");
     }
   }
 }
@@ -146,11 +158,17 @@ __device__ inline uint4 load_matrices_transposed(uint32_t address) {
 
 // Global memory
 
-// Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
+// Starts copying 16 bytes to shared memory. Writes zeros instead unless `real`.
+template <bool kThroughL1 = false>
 __device__ inline void copy_async(uint32_t to, const void* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
+  const int bytes = real ? 16 : 0;
+  if constexpr (kThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -194,13 +212,13 @@ __device__ inline void barrier_sync(int id, int threads) {
 
 // A kernel that was launched to overlap the one before must call this before it touches memory.
 __device__ inline void follow_previous_kernel() {
-  SEQOPS_HOPPER_ASM("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  SEQOPS_HOPPER_ASM("griddepcontrol.wait; griddepcontrol.launch_dependents;" :: : "memory");
 }
 
 // Clusters
 
 __device__ inline void cluster_sync() {
-  SEQOPS_HOPPER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  SEQOPS_HOPPER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
 }
 
 // The same shared-memory address in the cluster's block `rank`.
@@ -217,21 +235,22 @@ __device__ inline void init_byte_barrier(uint32_t barrier) {
 }
 
 __device__ inline void expect_bytes(uint32_t barrier, int bytes) {
-  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-                    : "memory");
+  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+                    "r"(bytes) : "memory");
 }
 
 __device__ inline void await_bytes(uint32_t barrier, int phase) {
   SEQOPS_HOPPER_ASM(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
       " @!done bra again; }" ::"r"(barrier),
-      "r"(phase)
-      : "memory");
+      "r"(phase) : "memory");
 }
 
 // Stores into another block of the cluster, and counts the bytes on that block's barrier.
-#define SEQOPS_SEND(type, values, ...) \
-  SEQOPS_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type " [%0], " values ", [%1];" ::"r"(to), "r"(barrier), __VA_ARGS__ : "memory")
+#define SEQOPS_SEND(type, values, ...)                                                \
+  SEQOPS_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type \
+                    " [%0], " values ", [%1];" ::"r"(to),                             \
+                    "r"(barrier), __VA_ARGS__ : "memory")
 template <int kWords>
 __device__ inline void send(uint32_t to, const uint32_t (&w)[kWords], uint32_t barrier) {
   if constexpr (kWords == 1) {

@@ -12,7 +12,8 @@
 namespace seqops {
 
 // Sixteen bytes of an operand. Unless they are `real` they are zeros, and `from` is not read.
-// A source with a `constant` other than 0 gives that word in place of what is real.
+// A source with a `constant` other than 0 gives that word in place of what is real. One
+// with kOverlaps reads the same bytes again soon, and goes through L1.
 struct Copy {
   const void* from;
   bool real;
@@ -49,7 +50,8 @@ struct OperandStage {
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const auto [from, real] = source.at(copy);
-      const uint32_t to = stage + offset(line(0), threadIdx.x % kLineChunks) + copy * kLinesPerPass * 128;
+      const uint32_t to =
+          stage + offset(line(0), threadIdx.x % kLineChunks) + copy * kLinesPerPass * 128;
       if constexpr (requires { source.constant; }) {
         const uint32_t word = real ? source.constant : 0;
         if (source.constant) {
@@ -57,8 +59,7 @@ struct OperandStage {
           continue;
         }
       }
-      ptx::copy_async(to,
-                      from, real);
+      ptx::copy_async<Source::kOverlaps>(to, from, real);
     }
     source.next();
   }
@@ -70,11 +71,13 @@ struct OperandStage {
     if constexpr (kByDepth) {
       return ptx::load_matrices(stage + offset(row + lane % 16, 2 * step + lane / 16));
     } else if constexpr (sizeof(Element) == 2) {
-      return ptx::load_matrices_transposed(stage + offset(step * 16 + lane / 16 * 8 + lane % 8, row / 8 + lane / 8 % 2));
+      return ptx::load_matrices_transposed(
+          stage + offset(step * 16 + lane / 16 * 8 + lane % 8, row / 8 + lane / 8 % 2));
     } else {
       const auto word = [&](int deeper, int further) {
         const int at = row + lane / 4 + further;
-        return ptx::load_shared<uint32_t>(stage + offset(step * 8 + lane % 4 + deeper, at / 4) + at % 4 * 4);
+        return ptx::load_shared<uint32_t>(stage + offset(step * 8 + lane % 4 + deeper, at / 4) +
+                                          at % 4 * 4);
       };
       return {word(0, 0), word(0, 8), word(4, 0), word(4, 8)};
     }
@@ -91,10 +94,13 @@ struct OperandStage {
 template <class Math, class A, class B, int kM, int kN, bool kPrepared>
 struct WarpSums {
   static constexpr int kWarpsN = kN / 32, kTilesM = kM * kWarpsN / 8 / 16, kTilesN = 4;
-  const int first_m = threadIdx.x / 32 / kWarpsN * kTilesM * 16, first_n = threadIdx.x / 32 % kWarpsN * 32;
+  const int first_m = threadIdx.x / 32 / kWarpsN * kTilesM * 16,
+            first_n = threadIdx.x / 32 % kWarpsN * 32;
   float sum[kTilesM][kTilesN][4] = {};
 
-  __device__ static uint4 ready(const uint4& fragment) { return kPrepared ? fragment : prepare_fragment<Math>(fragment); }
+  __device__ static uint4 ready(const uint4& fragment) {
+    return kPrepared ? fragment : prepare_fragment<Math>(fragment);
+  }
 
   // Calls `meanwhile` at the best time.
   template <class Function>
@@ -134,7 +140,8 @@ struct WarpgroupSums {
     ptx::begin_products();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<typename Math::Element, !A::kByDepth, !B::kByDepth>(sum[0], A::descriptor(a, group_m, step), B::descriptor(b, first_n, step));
+      ptx::wgmma<typename Math::Element, !A::kByDepth, !B::kByDepth>(
+          sum[0], A::descriptor(a, group_m, step), B::descriptor(b, first_n, step));
     }
     ptx::commit_products();
     meanwhile();
@@ -148,8 +155,10 @@ struct WarpgroupSums {
 };
 
 // kPrepared says that the operands have been through Math::prepare. Three stages fit every card,
-// and leave it to a second block to keep the tensor cores busy. With more, one block does that alone.
-template <class Math, int kM_, int kN_, Along kAlongA, Along kAlongB, bool kPrepared = false, int kStages = 3>
+// and leave it to a second block to keep the tensor cores busy. With more, one block does that
+// alone.
+template <class Math, int kM_, int kN_, Along kAlongA, Along kAlongB, bool kPrepared = false,
+          int kStages = 3>
 struct TileProduct {
   using Element = typename Math::Element;
   static constexpr int kM = kM_, kN = kN_, kThreads = 256;
@@ -158,11 +167,14 @@ struct TileProduct {
   using B = OperandStage<Element, kN, kDepth, kThreads, kAlongB>;
   static constexpr int kStageBytes = A::kBytes + B::kBytes;
   static constexpr int kInFlight = kStages > 3, kAhead = kStages - 1 - kInFlight;
-  static constexpr bool kOnWgmma = ptx::kHasWgmma && !Math::kExact && (sizeof(Element) == 2 || kPrepared);
+  static constexpr bool kOnWgmma =
+      ptx::kHasWgmma && !Math::kExact && (sizeof(Element) == 2 || kPrepared);
   // The finished tile replaces the stages, as floats [kM][kSumStride].
   static constexpr int kSumStride = kN + 8;
   static constexpr int kSharedBytes = std::max(kStages * kStageBytes, kM * kSumStride * 4);
-  static constexpr int kBlocksAtOnce = kInFlight ? 1 : kM * kN > 128 * 64 || sizeof(Element) == 4 ? 2 : 3;
+  static constexpr int kBlocksAtOnce = kInFlight                                    ? 1
+                                       : kM * kN > 128 * 64 || sizeof(Element) == 4 ? 2
+                                                                                    : 3;
 
   // Sums over `stages` stages of depth, and returns the tile, visible to the whole block.
   template <class SourceA, class SourceB>
@@ -177,7 +189,9 @@ struct TileProduct {
       ptx::commit_copies();
     };
 
-    std::conditional_t<kOnWgmma, WarpgroupSums<Math, A, B, kM, kN, kInFlight>, WarpSums<Math, A, B, kM, kN, kPrepared>> sums;
+    std::conditional_t<kOnWgmma, WarpgroupSums<Math, A, B, kM, kN, kInFlight>,
+                       WarpSums<Math, A, B, kM, kN, kPrepared>>
+        sums;
 #pragma unroll
     for (int stage = 0; stage < kAhead; ++stage) fill(stage, stage);
 #pragma unroll 1
@@ -198,7 +212,8 @@ struct TileProduct {
     for (int m = 0; m < sums.kTilesM; ++m) {
 #pragma unroll
       for (int n = 0; n < sums.kTilesN; ++n) {
-        float* at = tile + (sums.first_m + 16 * m + lane / 4) * kSumStride + sums.first_n + 8 * n + lane % 4 * 2;
+        float* at = tile + (sums.first_m + 16 * m + lane / 4) * kSumStride + sums.first_n + 8 * n +
+                    lane % 4 * 2;
         Pack<float, 2>::of(sums.sum[m][n]).store(at);
         Pack<float, 2>::of(sums.sum[m][n] + 2).store(at + 8 * kSumStride);
       }
@@ -208,17 +223,21 @@ struct TileProduct {
   }
 };
 
-// A source for one operand of a plain row-major matrix. `first` is the tile's first row, and the
-// depth runs from `depth` to `depth_end`.
+// A source for one operand of a plain row-major matrix of `extent` rows by `all_depth`. The tile
+// starts at row `first` and at `depth`, and each stage is `step` further, which may be negative.
 template <class Stage, class Element>
 class MatrixSource {
  public:
-  __device__ MatrixSource(const Element* matrix, int64_t stride, int first, int extent, int depth, int depth_end) {
+  static constexpr bool kOverlaps = false;
+
+  __device__ MatrixSource(const Element* matrix, int64_t stride, int first, int extent, int depth,
+                          int all_depth, int step = 128 / sizeof(Element))
+      : stride_(stride), step_(step) {
     const int line = (Stage::kByDepth ? first : depth) + Stage::line(0);
     const int column = (Stage::kByDepth ? depth : first) + Stage::column();
-    at_ = matrix + line * stride + column, stride_ = stride;
-    lines_ = (Stage::kByDepth ? extent : depth_end) - line;
-    columns_ = (Stage::kByDepth ? depth_end : extent) - column;
+    at_ = matrix + line * stride + column;
+    lines_ = (Stage::kByDepth ? extent : all_depth) - line;
+    columns_ = (Stage::kByDepth ? all_depth : extent) - column;
   }
 
   __device__ Copy at(int copy) const {
@@ -226,14 +245,14 @@ class MatrixSource {
     return {at_ + line * stride_, line < lines_ && columns_ > 0};
   }
   __device__ void next() {
-    constexpr int kDepth = 128 / sizeof(Element);
-    at_ += Stage::kByDepth ? kDepth : kDepth * stride_;
-    (Stage::kByDepth ? columns_ : lines_) -= kDepth;
+    at_ += Stage::kByDepth ? step_ : step_ * stride_;
+    (Stage::kByDepth ? columns_ : lines_) -= step_;
   }
 
  private:
   const Element* at_;
   int64_t stride_;
+  int step_;
   int lines_, columns_;  // that are left, from the thread's first
 };
 

@@ -21,6 +21,7 @@ struct Walk {
   }
 
   __device__ static Walk transposed(const Problem& p, int phase, int common_factor) {
+    if (p.stride == 1) return {p.taps, 0, 1, 1, 0, 1, p.padding, -p.dilation};
     const int tap_step = p.stride / common_factor, limit = min(tap_step, p.taps);
     int first = 0;
     while (first < limit && (phase + p.padding - first * p.dilation) % p.stride != 0) ++first;
@@ -35,8 +36,11 @@ struct Cursor {
   int tap, channel, channels, taps_per_stage, channels_per_stage;
 
   __device__ Cursor(int column, int channels, int stage_depth)
-      : tap(column / channels), channel(column % channels), channels(channels),
-        taps_per_stage(stage_depth / channels), channels_per_stage(stage_depth % channels) {}
+      : tap(column / channels),
+        channel(column % channels),
+        channels(channels),
+        taps_per_stage(stage_depth / channels),
+        channels_per_stage(stage_depth % channels) {}
 
   __device__ void next() {
     tap += taps_per_stage, channel += channels_per_stage;
@@ -50,8 +54,9 @@ struct Tiling {
 };
 
 // kStarts is for a transposed pass with starts, whose bounds differ from tap to tap.
-template <class Stage, class Element, bool kTransposed, bool kStarts>
+template <class Stage, class Element, bool kTransposed, bool kStarts, bool kNarrow>
 struct WindowSource {
+  static constexpr bool kOverlaps = kNarrow;
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
@@ -66,7 +71,8 @@ struct WindowSource {
   __device__ void locate(int copy, const Element* band, int64_t group_row, int q, bool real) {
     const Side& read = kTransposed ? p.far : p.near;
     const int first = q * walk.read_step + walk.read_offset;
-    const int begin = !kTransposed && real && p.starts ? max(p.starts[group_row * p.far.steps + q], 0) : 0;
+    const int begin =
+        !kTransposed && real && p.starts ? max(p.starts[group_row * p.far.steps + q], 0) : 0;
     origin[copy] = band + (group_row * read.steps + first) * read.channels;
     position[copy] = first - begin;
     valid[copy] = real ? max(read.length(group_row) - begin, 0) : 0;
@@ -80,7 +86,9 @@ struct WindowSource {
     const int shift = cursor.tap * walk.read_per_tap;
     bool inside = cursor.tap < walk.taps && uint32_t(position[copy] + shift) < valid[copy];
     if constexpr (kStarts) inside = inside && written[copy] >= starts[copy][shift];
-    return {origin[copy] + (int64_t(shift) * (kTransposed ? p.far : p.near).channels + cursor.channel), inside};
+    return {
+        origin[copy] + (int64_t(shift) * (kTransposed ? p.far : p.near).channels + cursor.channel),
+        inside};
   }
   __device__ void next() { cursor.next(); }
 };
@@ -88,6 +96,7 @@ struct WindowSource {
 // Transposed, the weights are read along their far channels, so they need no rearranging.
 template <class Stage, class Element>
 struct TransposedWeightSource {
+  static constexpr bool kOverlaps = false;
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
@@ -97,14 +106,15 @@ struct TransposedWeightSource {
   __device__ Copy at(int copy) const {
     const int column = first_column + Stage::line(copy);
     const int line = (walk.first_tap + cursor.tap * walk.tap_step) * columns + column;
-    return {band + int64_t(line) * p.far.channels + cursor.channel, cursor.tap < walk.taps && column < columns};
+    return {band + int64_t(line) * p.far.channels + cursor.channel,
+            cursor.tap < walk.taps && column < columns};
   }
   __device__ void next() { cursor.next(); }
 };
 
 template <class Math, bool kTransposed, int kColumns>
-using DenseProduct = TileProduct<Math, 128, kColumns,
-                                 Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
+using DenseProduct =
+    TileProduct<Math, 128, kColumns, Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
 
 template <class Product, bool kTransposed, bool kStarts>
 __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_convolution(
@@ -113,11 +123,14 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
   const int depth_channels = read.channels / p.bands, columns = write.channels / p.bands;
   Digits digits{blockIdx.x};
-  const int first_column = digits.take(tiling.column_tiles) * Product::kN, phase = digits.take(tiling.phases);
+  const int first_column = digits.take(tiling.column_tiles) * Product::kN,
+            phase = digits.take(tiling.phases);
   const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Product::kM;
   const int band = digits.take(p.bands), group = digits.rest;
-  const Walk walk = kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
-  const int first_example = first_row >> 32 ? first_row / tiling.per_example : uint32_t(first_row) / tiling.per_example;
+  const Walk walk =
+      kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
+  const int first_example =
+      first_row >> 32 ? first_row / tiling.per_example : uint32_t(first_row) / tiling.per_example;
   const int first_q = first_row - int64_t(first_example) * tiling.per_example;
   const auto place = [&](int m) {
     const uint32_t q = first_q + m;
@@ -126,11 +139,13 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   };
 
   const Cursor cursor(Product::A::column(), depth_channels, Product::kDepth);
-  WindowSource<typename Product::A, Element, kTransposed, kStarts> windows{p, walk, cursor};
+  WindowSource<typename Product::A, Element, kTransposed, kStarts, Product::kN == 64> windows{
+      p, walk, cursor};
 #pragma unroll
   for (int copy = 0; copy < Product::A::kCopies; ++copy) {
     const auto [example, q] = place(Product::A::line(copy));
-    windows.locate(copy, static_cast<const Element*>(read.data) + band * depth_channels, int64_t(group) * p.rows + example, q, example < p.rows);
+    windows.locate(copy, static_cast<const Element*>(read.data) + band * depth_channels,
+                   int64_t(group) * p.rows + example, q, example < p.rows);
   }
   const int depth = walk.taps * depth_channels, stages = ceil_div(depth, Product::kDepth);
   const Element* weights = static_cast<const Element*>(pass.weights) +
@@ -138,10 +153,12 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
                            band * (p.far.channels / p.bands);
   const float* tile;
   if constexpr (kTransposed) {
-    const TransposedWeightSource<typename Product::B, Element> source{p, walk, cursor, weights, first_column, columns};
+    const TransposedWeightSource<typename Product::B, Element> source{
+        p, walk, cursor, weights, first_column, columns};
     tile = Product::run(stages, windows, source);
   } else {
-    const MatrixSource<typename Product::B, Element> source{weights, p.far.channels, first_column, columns, 0, depth};
+    const MatrixSource<typename Product::B, Element> source{
+        weights, p.far.channels, first_column, columns, 0, depth};
     tile = Product::run(stages, windows, source);
   }
 
@@ -159,13 +176,13 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
     const int64_t origin = row * write.steps * write.channels + channel;
 #pragma unroll 2
     for (; m < Product::kM && q < tiling.per_example; m += kRowsAtOnce, q += kRowsAtOnce) {
-    const int t = q * walk.write_step + walk.write_offset;
-    if (t >= write.steps) continue;
-    float sums[kWidth];
-    load_into(sums, tile + m * Product::kSumStride + n);
+      const int t = q * walk.write_step + walk.write_offset;
+      if (t >= write.steps) continue;
+      float sums[kWidth];
+      load_into(sums, tile + m * Product::kSumStride + n);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) sums[i] += bias[i];
-    finish<Element>(pass, write.data, origin + int64_t(t) * write.channels, t < length, sums);
+      for (int i = 0; i < kWidth; ++i) sums[i] += bias[i];
+      finish<Element>(pass, write.data, origin + int64_t(t) * write.channels, t < length, sums);
     }
     while (q >= tiling.per_example) q -= tiling.per_example, ++example;
   }
@@ -180,9 +197,10 @@ void launch_dense(const Problem& p, const Pass& pass, cudaStream_t stream) {
   tiling.per_example = ceil_div(write.steps, kTransposed ? p.stride : 1);
   tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, Product::kM));
   tiling.column_tiles = ceil_div(write.channels / p.bands, Product::kN);
-  const int64_t blocks = int64_t(p.groups) * p.bands * tiling.row_tiles * tiling.phases * tiling.column_tiles;
-  launch(dense_convolution<Product, kTransposed, kStarts>, {grid_size(blocks), Product::kThreads, Product::kSharedBytes},
-         stream, p, pass, tiling);
+  const int64_t blocks =
+      int64_t(p.groups) * p.bands * tiling.row_tiles * tiling.phases * tiling.column_tiles;
+  launch(dense_convolution<Product, kTransposed, kStarts>,
+         {grid_size(blocks), Product::kThreads, Product::kSharedBytes}, stream, p, pass, tiling);
 }
 
 template <class Math, bool kTransposed>
@@ -200,7 +218,8 @@ void choose_tile(const Problem& p, const Pass& pass, cudaStream_t stream) {
 
 void run_dense(const Problem& problem, const Pass& pass, cudaStream_t stream) {
   with_math(problem.format, [&]<class Math>(Math) {
-    pass.transposed ? choose_tile<Math, true>(problem, pass, stream) : choose_tile<Math, false>(problem, pass, stream);
+    pass.transposed ? choose_tile<Math, true>(problem, pass, stream)
+                    : choose_tile<Math, false>(problem, pass, stream);
   });
 }
 

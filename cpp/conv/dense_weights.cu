@@ -8,18 +8,22 @@ namespace seqops::conv {
 namespace {
 
 template <class Element>
-constexpr uint32_t kOnes = sizeof(Element) == 4 ? 0x3f800000 : std::is_same_v<Element, __half> ? 0x3c003c00 : 0x3f803f80;
+constexpr uint32_t kOnes = sizeof(Element) == 4              ? 0x3f800000
+                           : std::is_same_v<Element, __half> ? 0x3c003c00
+                                                             : 0x3f803f80;
 
 // One side's elements for the far positions of a stage. No stage spans two examples.
-template <class Stage, class Element, bool kNear, bool kStarts>
+template <class Stage, class Element, bool kNear, bool kStarts, bool kNarrow = false>
 struct PositionSource {
+  static constexpr bool kOverlaps = kNarrow;
   const Problem& p;
   const Element* channel;  // null for a row or column outside the product
   uint32_t constant;
   int offset;  // of the thread's tap
   int64_t row, last_row;
   int first;
-  // Of the example: what far position 0 reads, the step from there, and the far positions that read.
+  // Of the example: what far position 0 reads, the step from there, and the far positions that
+  // read.
   const Element* origin;
   int64_t step;
   int begin;
@@ -41,7 +45,9 @@ struct PositionSource {
   __device__ Copy at(int copy) const {
     const int t = first + Stage::line(0), further = copy * Stage::kLinesPerPass;
     bool inside = uint32_t(t + further - begin) < count;
-    if constexpr (kStarts) inside = inside && (constant || t + further + offset >= p.starts[row * p.far.steps + t + further]);
+    if constexpr (kStarts)
+      inside =
+          inside && (constant || t + further + offset >= p.starts[row * p.far.steps + t + further]);
     return {origin + t * step + further * step, inside};
   }
 
@@ -52,8 +58,7 @@ struct PositionSource {
 };
 
 template <class Math, int kColumns>
-using WeightProduct = TileProduct<Math, 128, kColumns,
-                                  Along::kExtent, Along::kExtent>;
+using WeightProduct = TileProduct<Math, 128, kColumns, Along::kExtent, Along::kExtent>;
 
 template <class Product, bool kStarts>
 __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_weight_gradient(
@@ -75,12 +80,19 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   const int first = first_stage % per_example * Product::kDepth;
 
   const int m = first_row + Product::A::column(), n = first_column + Product::B::column();
-  const Element* near = static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
+  const Element* near =
+      static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
   const Element* far = static_cast<const Element*>(p.far.data) + band * columns + n;
-  PositionSource<typename Product::A, Element, true, kStarts> a{
-      p, m <= weight_rows ? near : nullptr, m == weight_rows ? kOnes<Element> : 0,
-      m / near_channels * p.dilation - p.padding, row, last_row, first};
-  PositionSource<typename Product::B, Element, false, false> b{p, n < columns ? far : nullptr, 0, 0, row, last_row, first};
+  PositionSource<typename Product::A, Element, true, kStarts, Product::kN == 64> a{
+      p,
+      m <= weight_rows ? near : nullptr,
+      m == weight_rows ? kOnes<Element> : 0,
+      m / near_channels * p.dilation - p.padding,
+      row,
+      last_row,
+      first};
+  PositionSource<typename Product::B, Element, false, false> b{
+      p, n < columns ? far : nullptr, 0, 0, row, last_row, first};
   a.enter(), b.enter();
   const float* tile = Product::run(stages, a, b);
 
@@ -99,7 +111,8 @@ void launch_weights(const Problem& p, const WeightSums& sums, cudaStream_t strea
   const int64_t tiles = int64_t(p.taps * (p.near.channels / p.bands) / Product::kM + 1) *
                         ceil_div(p.far.channels / p.bands, Product::kN);
   const unsigned blocks = grid_size(tiles * p.bands * sums.slices * p.groups);
-  launch(dense_weight_gradient<Product, kStarts>, {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
+  launch(dense_weight_gradient<Product, kStarts>,
+         {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
 }
 
 }  // namespace

@@ -26,9 +26,11 @@ struct Window {
 template <class Function>
 void with_window(const Problem& p, Function function) {
   with_element(p.format, [&]<class Element>(Element) {
-    const int channels = p.near.channels, taps = ceil_div(p.taps, p.stride / std::gcd(p.stride, p.dilation));
+    const int channels = p.near.channels,
+              taps = ceil_div(p.taps, p.stride / std::gcd(p.stride, p.dilation));
     if (p.starts) {
-      channels % 4 ? function(Window<Element, 1, 4, 8, true>{}) : function(Window<Element, 4, 4, 8, true>{});
+      channels % 4 ? function(Window<Element, 1, 4, 8, true>{})
+                   : function(Window<Element, 4, 4, 8, true>{});
     } else if (channels % 2 == 0 && taps > 8) {
       function(Window<Element, 2, 16, 16>{});
     } else {
@@ -44,7 +46,8 @@ struct Spacing {
 
   Spacing(const Problem& p, int width) {
     const int common = std::gcd(p.stride, p.dilation);
-    far_step = p.dilation / common, tap_step = p.stride / common, near_step = int64_t(far_step) * p.stride;
+    far_step = p.dilation / common, tap_step = p.stride / common,
+    near_step = int64_t(far_step) * p.stride;
     for (lanes = 1; lanes < 64 && lanes * width < p.near.channels;) lanes *= 2;
     channel_tiles = ceil_div(p.near.channels, lanes * width);
   }
@@ -60,7 +63,8 @@ constexpr uint32_t run_start(uint32_t index, uint32_t step, int run) {
 
 // Loads positions `first`, `first + step` and so on of one example, with zeros outside its length.
 template <class Packed, int kCount, class Element>
-__device__ inline void load_run(Packed (&run)[kCount], const Element* example, int channels, int length, int first, int step) {
+__device__ inline void load_run(Packed (&run)[kCount], const Element* example, int channels,
+                                int length, int first, int step) {
   const Element* at = example + int64_t(first) * channels;
   const int64_t stride = int64_t(step) * channels;
 #pragma unroll
@@ -71,7 +75,8 @@ __device__ inline void load_run(Packed (&run)[kCount], const Element* example, i
 
 // The same for the starts of far positions.
 template <int kCount>
-__device__ inline void load_starts(int (&starts)[kCount], const Problem& p, int64_t row, int first, int step) {
+__device__ inline void load_starts(int (&starts)[kCount], const Problem& p, int64_t row, int first,
+                                   int step) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const uint32_t t = first + i * step;

@@ -9,8 +9,8 @@ namespace {
 
 template <class W, bool kFused>
 __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradient(
-    const __grid_constant__ Problem p, const WeightSums out, const Spacing spacing, int runs, int tap_runs,
-    const typename W::Element* weights, typename W::Element* near_gradient) {
+    const __grid_constant__ Problem p, const WeightSums out, const Spacing spacing, int runs,
+    int tap_runs, const typename W::Element* weights, typename W::Element* near_gradient) {
   using Element = typename W::Element;
   __shared__ float partial[W::kTaps + 1][kDepthwiseThreads * W::kWidth];
   const int channels = p.near.channels, near_step = spacing.near_step, lanes = spacing.lanes;
@@ -19,14 +19,19 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
   const int first_tap = phase + digits.take(tap_runs) * W::kTaps * spacing.tap_step;
   const int first_channel = digits.take(spacing.channel_tiles) * lanes * W::kWidth;
   const int slice = digits.take(out.slices), group = digits.rest;
-  const int channel = first_channel + threadIdx.x % lanes * W::kWidth, walkers = kDepthwiseThreads / lanes;
+  const int channel = first_channel + threadIdx.x % lanes * W::kWidth,
+            walkers = kDepthwiseThreads / lanes;
   const int taps = ceil_div(max(p.taps - first_tap, 0), spacing.tap_step);
 
   typename W::Packed kernel[W::kTaps];
-  if (kFused && channel < channels) load_run(kernel, weights + int64_t(group) * p.taps * channels + channel, channels, p.taps, 0, 1);
+  if (kFused && channel < channels)
+    load_run(kernel, weights + int64_t(group) * p.taps * channels + channel, channels, p.taps, 0,
+             1);
   float sums[W::kTaps + 1][W::kWidth] = {};
-  const int64_t all_runs = int64_t(p.rows) * runs, begin = all_runs * slice / out.slices + threadIdx.x / lanes;
-  int64_t row = int64_t(group) * p.rows + begin / runs, left = all_runs * (slice + 1) / out.slices - begin;
+  const int64_t all_runs = int64_t(p.rows) * runs,
+                begin = all_runs * slice / out.slices + threadIdx.x / lanes;
+  int64_t row = int64_t(group) * p.rows + begin / runs,
+          left = all_runs * (slice + 1) / out.slices - begin;
 #pragma unroll 1
   for (int run = begin % runs; left > 0 && channel < channels; left -= walkers, run += walkers) {
     while (run >= runs) run -= runs, ++row;
@@ -36,8 +41,11 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
     const int first_far = far - (W::kTaps - 1) * spacing.far_step, near_length = p.near.length(row);
     const int64_t origin = row * p.near.steps * channels + channel;
     typename W::Packed window[W::kSize], inputs[W::kRun];
-    load_run(window, static_cast<const Element*>(p.far.data) + row * p.far.steps * channels + channel, channels, p.far.length(row), first_far, spacing.far_step);
-    load_run(inputs, static_cast<const Element*>(p.near.data) + origin, channels, near_length, near, near_step);
+    load_run(window,
+             static_cast<const Element*>(p.far.data) + row * p.far.steps * channels + channel,
+             channels, p.far.length(row), first_far, spacing.far_step);
+    load_run(inputs, static_cast<const Element*>(p.near.data) + origin, channels, near_length, near,
+             near_step);
     int starts[W::kSize];
     if constexpr (W::kStarts) load_starts(starts, p, row, first_far, spacing.far_step);
 
@@ -58,7 +66,8 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
 #pragma unroll
         for (int c = 0; c < W::kWidth; ++c) {
           sums[j][c] = fmaf(inputs[r][c], values[last - j][c], sums[j][c]);
-          if (kFused && j < taps) gradient[c] = fmaf(kernel[j][c], values[last - j][c], gradient[c]);
+          if (kFused && j < taps)
+            gradient[c] = fmaf(kernel[j][c], values[last - j][c], gradient[c]);
         }
       }
 #pragma unroll
@@ -77,22 +86,26 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
   __syncthreads();
   const int width = lanes * W::kWidth;
   for (int i = threadIdx.x; i < (W::kTaps + 1) * width; i += kDepthwiseThreads) {
-    const int j = i / width, c = i % width, line = j == W::kTaps ? p.taps : first_tap + j * spacing.tap_step;
+    const int j = i / width, c = i % width,
+              line = j == W::kTaps ? p.taps : first_tap + j * spacing.tap_step;
     if (first_channel + c >= channels || (j == W::kTaps ? first_tap > 0 : j >= taps)) continue;
     float total = 0.f;
     for (int walker = 0; walker < walkers; ++walker) total += partial[j][walker * width + c];
-    out.data[((int64_t(group) * out.slices + slice) * (p.taps + 1) + line) * channels + first_channel + c] = total;
+    out.data[((int64_t(group) * out.slices + slice) * (p.taps + 1) + line) * channels +
+             first_channel + c] = total;
   }
 }
 
 }  // namespace
 
-void depthwise_gradients(const Problem& p, const WeightSums& sums, const void* weights, void* near_gradient, cudaStream_t stream) {
+void depthwise_gradients(const Problem& p, const WeightSums& sums, const void* weights,
+                         void* near_gradient, cudaStream_t stream) {
   if (toeplitz::serves(p) && !near_gradient) return toeplitz::weight_sums(p, sums, stream);
   with_window(p, [&]<class W>(W) {
     using Element = typename W::Element;
     const Spacing spacing(p, W::kWidth);
-    const int phases = std::min(spacing.tap_step, p.taps), taps = ceil_div(p.taps, spacing.tap_step);
+    const int phases = std::min(spacing.tap_step, p.taps),
+              taps = ceil_div(p.taps, spacing.tap_step);
     // The later taps of a run reach past the last far position.
     int64_t positions = p.far.steps + int64_t(std::min(taps, W::kTaps) - 1) * spacing.far_step;
     auto kernel = depthwise_weight_gradient<W, false>;
@@ -102,8 +115,10 @@ void depthwise_gradients(const Problem& p, const WeightSums& sums, const void* w
       positions = std::max<int64_t>(positions, p.near.steps + p.padding);
     }
     const int tap_runs = ceil_div(taps, W::kTaps);
-    const int64_t blocks = int64_t(p.groups) * sums.slices * spacing.channel_tiles * tap_runs * phases;
-    launch(kernel, {grid_size(blocks), kDepthwiseThreads}, stream, p, sums, spacing, run_count(positions, spacing.far_step, W::kRun), tap_runs,
+    const int64_t blocks =
+        int64_t(p.groups) * sums.slices * spacing.channel_tiles * tap_runs * phases;
+    launch(kernel, {grid_size(blocks), kDepthwiseThreads}, stream, p, sums, spacing,
+           run_count(positions, spacing.far_step, W::kRun), tap_runs,
            static_cast<const Element*>(weights), static_cast<Element*>(near_gradient));
   });
 }

@@ -15,7 +15,8 @@ __device__ inline float activate(Activation activation, float x) {
 
 // Stores `sums`, which include the bias, at offset `at`; or zeros, if that lies in the padding.
 template <class Element, int kCount>
-__device__ inline void finish(const Pass& pass, void* data, int64_t at, bool inside, float (&sums)[kCount]) {
+__device__ inline void finish(const Pass& pass, void* data, int64_t at, bool inside,
+                              float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) sum = inside ? sum : 0.f;
   if (pass.activation != Activation::kNone) {

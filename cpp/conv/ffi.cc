@@ -8,7 +8,8 @@ namespace {
 // Operands 1 to 3 are always the two sides' lengths and the starts.
 Problem read_problem(const Call& call, const Tensor& near, const Tensor& far) {
   const auto side = [&](const Tensor& tensor, int lengths) {
-    return Side{tensor.data(), int(tensor.size(1)), int(tensor.size(2)), call.operand(lengths).data<int32_t>()};
+    return Side{tensor.data(), int(tensor.size(1)), int(tensor.size(2)),
+                call.operand(lengths).data<int32_t>()};
   };
   return {.format = near.format(call.integer("exact")),
           .groups = int(near.groups()),
@@ -37,17 +38,22 @@ void run_pass(const Call& call) {
                   .activation = activation_named(call.text("activation")),
                   .before_activation = call.result(1).data()};
   const Tensor read = call.operand(0), written = call.result(0);
-  kRun(pass.transposed ? read_problem(call, written, read) : read_problem(call, read, written), pass, call.stream);
+  kRun(pass.transposed ? read_problem(call, written, read) : read_problem(call, read, written),
+       pass, call.stream);
 }
 
-WeightSums read_sums(const Call& call) { return {int(call.result(0).size(0)), call.result(0).data<float>()}; }
+WeightSums read_sums(const Call& call) {
+  return {int(call.result(0).size(0)), call.result(0).data<float>()};
+}
 
 void dense_weights(const Call& call) {
-  dense_weight_sums(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), call.stream);
+  dense_weight_sums(read_problem(call, call.operand(0), call.operand(4)), read_sums(call),
+                    call.stream);
 }
 
 void depthwise_weights(const Call& call) {
-  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), call.operand(5).data(), call.result(1).data(), call.stream);
+  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call),
+                      call.operand(5).data(), call.result(1).data(), call.stream);
 }
 
 }  // namespace

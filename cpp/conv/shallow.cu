@@ -6,34 +6,42 @@
 namespace seqops::conv {
 namespace {
 
-constexpr int kWarps = 4, kSteps = 2, kTiles = 8, kColumns = 8 * kTiles, kPositions = 256;
+constexpr int kWarps = 4, kTiles = 8, kColumns = 8 * kTiles, kPositions = 512;
 
-template <class Math>
-__global__ __launch_bounds__(32 * kWarps) void shallow_convolution(const __grid_constant__ Problem p, const __grid_constant__ Pass pass) {
+// The window takes kSteps products of 32 bytes.
+template <class Math, int kSteps>
+__global__ __launch_bounds__(32 * kWarps,
+                             4) void shallow_convolution(const __grid_constant__ Problem p,
+                                                         const __grid_constant__ Pass pass) {
   using Element = typename Math::Element;
-  constexpr int kPerWord = 4 / sizeof(Element), kWidth = kWide<Element>, kTilesPerStore = kWidth / 2;
+  constexpr int kPerWord = 4 / sizeof(Element), kWidth = kWide<Element>,
+                kTilesPerStore = kWidth / 2;
   Digits digits{blockIdx.x};
-  const int first_column = (digits.take(ceil_div(p.far.channels, kWarps * kColumns)) * kWarps + threadIdx.x / 32) * kColumns;
-  const int first = digits.take(ceil_div(p.far.steps, kPositions)) * kPositions, group = digits.rest / p.rows;
+  const int first_column =
+      (digits.take(ceil_div(p.far.channels, kWarps * kColumns)) * kWarps + threadIdx.x / 32) *
+      kColumns;
+  const int first = digits.take(ceil_div(p.far.steps, kPositions)) * kPositions,
+            group = digits.rest / p.rows;
   const int64_t row = digits.rest;
   if (first_column >= p.far.channels) return;
-  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, channels = p.near.channels, depth = p.taps * channels;
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, channels = p.near.channels,
+            depth = p.taps * channels;
   // The columns are ordered so that a lane's sums are runs of 16 bytes.
   const auto column = [&](int tile, int n) {
-    return first_column + (tile / kTilesPerStore * 4 + n / 2) * kWidth + tile % kTilesPerStore * 2 + n % 2;
+    return first_column + (tile / kTilesPerStore * 4 + n / 2) * kWidth + tile % kTilesPerStore * 2 +
+           n % 2;
   };
-  const auto word_of = [](auto element_at) {
-    Element elements[kPerWord];
-#pragma unroll
-    for (int i = 0; i < kPerWord; ++i) elements[i] = element_at(i);
+  const auto word_of = [](const Element(&elements)[kPerWord]) {
     uint32_t word;
     memcpy(&word, elements, 4);
     return Math::prepare(word);
   };
 
-  const Element* weights = static_cast<const Element*>(pass.weights) + int64_t(group) * depth * p.far.channels;
+  const Element* weights =
+      static_cast<const Element*>(pass.weights) + int64_t(group) * depth * p.far.channels;
   uint32_t b[2 * kSteps][kTiles];
-  int reach[2 * kSteps][kPerWord], offset[2 * kSteps][kPerWord];  // of a lane's elements of a window
+  int reach[2 * kSteps][kPerWord],
+      offset[2 * kSteps][kPerWord];  // of a lane's elements of a window
   float bias[kTiles][2];
 #pragma unroll
   for (int w = 0; w < 2 * kSteps; ++w) {
@@ -46,21 +54,39 @@ __global__ __launch_bounds__(32 * kWarps) void shallow_convolution(const __grid_
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int n = column(tile, quad);
-      b[w][tile] = word_of([&](int i) { return k + i < depth && n < p.far.channels ? weights[(k + i) * p.far.channels + n] : Element(0.f); });
+      Element elements[kPerWord];
+#pragma unroll
+      for (int i = 0; i < kPerWord; ++i)
+        elements[i] = k + i < depth && n < p.far.channels ? weights[(k + i) * p.far.channels + n]
+                                                          : Element(0.f);
+      b[w][tile] = word_of(elements);
       const int own = column(tile, 2 * member + w);
-      if (w < 2) bias[tile][w] = pass.bias && own < p.far.channels ? pass.bias[int64_t(group) * p.far.channels + own] : 0.f;
+      if (w < 2)
+        bias[tile][w] = pass.bias && own < p.far.channels
+                            ? pass.bias[int64_t(group) * p.far.channels + own]
+                            : 0.f;
     }
   }
 
   const Element* from = static_cast<const Element*>(p.near.data) + row * p.near.steps * channels;
   const int near_length = p.near.length(row), far_length = p.far.length(row);
-  const auto window = [&](int t, int w) {
-    const int begin = p.starts && t < far_length ? max(p.starts[row * p.far.steps + t], 0) : 0;
-    return word_of([&](int i) {
-      const int position = min(t, p.far.steps) * p.stride + reach[w][i];
-      return position >= begin && position < near_length ? from[int64_t(position) * channels + offset[w][i]] : Element(0.f);
-    });
+  // Each turn gathers the windows of the next, so that it need not wait for them.
+  Element windows[2][2 * kSteps][kPerWord];
+  const auto gather = [&](int start) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int t = min(start + quad + 8 * half, p.far.steps - 1);
+      const int begin = p.starts ? max(p.starts[row * p.far.steps + t], 0) : 0;
+#pragma unroll
+      for (int e = 0; e < 2 * kSteps * kPerWord; ++e) {
+        const int w = e / kPerWord, i = e % kPerWord, position = t * p.stride + reach[w][i];
+        windows[half][w][i] = position >= begin && position < near_length
+                                  ? from[int64_t(position) * channels + offset[w][i]]
+                                  : Element(0.f);
+      }
+    }
   };
+  gather(first);
 #pragma unroll 1
   for (int start = first; start < min(first + kPositions, p.far.steps); start += 16) {
     const int t = start + quad;
@@ -69,11 +95,12 @@ __global__ __launch_bounds__(32 * kWarps) void shallow_convolution(const __grid_
     for (int i = 0; i < 4 * kTiles; ++i) sum[i / 4][i % 4] = bias[i / 4][i % 2];
 #pragma unroll
     for (int w = 0; w < 2 * kSteps; w += 2) {
-      if (4 * w * kPerWord >= depth) break;
-      const uint4 a{window(t, w), window(t + 8, w), window(t, w + 1), window(t + 8, w + 1)};
+      const uint4 a{word_of(windows[0][w]), word_of(windows[1][w]), word_of(windows[0][w + 1]),
+                    word_of(windows[1][w + 1])};
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) Math::mma(sum[tile], a, b[w][tile], b[w + 1][tile]);
     }
+    gather(start + 16);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -83,7 +110,8 @@ __global__ __launch_bounds__(32 * kWarps) void shallow_convolution(const __grid_
         for (int i = 0; i < kWidth; ++i) values[i] = sum[tile + i / 2][2 * half + i % 2];
         const int position = t + 8 * half, n = column(tile, 2 * member);
         if (position < p.far.steps && n < p.far.channels) {
-          finish<Element>(pass, p.far.data, (row * p.far.steps + position) * p.far.channels + n, position < far_length, values);
+          finish<Element>(pass, p.far.data, (row * p.far.steps + position) * p.far.channels + n,
+                          position < far_length, values);
         }
       }
     }
@@ -93,8 +121,13 @@ __global__ __launch_bounds__(32 * kWarps) void shallow_convolution(const __grid_
 }  // namespace
 
 void run_shallow(const Problem& p, const Pass& pass, cudaStream_t stream) {
-  const int64_t blocks = int64_t(p.groups) * p.rows * ceil_div(p.far.steps, kPositions) * ceil_div(p.far.channels, kWarps * kColumns);
-  with_math(p.format, [&]<class Math>(Math) { launch(shallow_convolution<Math>, {grid_size(blocks), 32 * kWarps}, stream, p, pass); });
+  const int64_t blocks = int64_t(p.groups) * p.rows * ceil_div(p.far.steps, kPositions) *
+                         ceil_div(p.far.channels, kWarps * kColumns);
+  with_math(p.format, [&]<class Math>(Math) {
+    launch(p.taps * p.near.channels * element_bytes(p.format) > 32 ? shallow_convolution<Math, 2>
+                                                                   : shallow_convolution<Math, 1>,
+           {grid_size(blocks), 32 * kWarps}, stream, p, pass);
+  });
 }
 
 }  // namespace seqops::conv

@@ -8,32 +8,42 @@ namespace {
 constexpr int kWindowBytes = kWindow * 128, kSharedBytes = 2 * kWindowBytes + kTile * 128;
 
 template <class Math>
-__global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid_constant__ Problem p, const __grid_constant__ Pass pass, int slices) {
+__global__ __launch_bounds__(kThreads,
+                             2) void toeplitz_convolution(const __grid_constant__ Problem p,
+                                                          const __grid_constant__ Pass pass,
+                                                          int slices) {
   using Element = typename Math::Element;
   extern __shared__ __align__(128) char shared[];
   const uint32_t windows = ptx::shared_address(shared), staged = windows + 2 * kWindowBytes;
   const Side &read = pass.transposed ? p.far : p.near, &write = pass.transposed ? p.near : p.far;
-  const int channels = read.channels, warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  const int channels = read.channels, warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4,
+            member = threadIdx.x % 4;
   Digits digits{blockIdx.x};
-  const int first_channel = digits.take(ceil_div(channels, kChannels)) * kChannels, channel = first_channel + 8 * warp;
-  const int slice = digits.take(slices), group = digits.rest, tiles = tile_count(write.steps, p.dilation);
+  const int first_channel = digits.take(ceil_div(channels, kChannels)) * kChannels,
+            channel = first_channel + 8 * warp;
+  const int slice = digits.take(slices), group = digits.rest,
+            tiles = tile_count(write.steps, p.dilation);
   const int behind = pass.transposed ? (p.taps - 1) * p.dilation - p.padding : p.padding;
   const int64_t all = int64_t(p.rows) * tiles, begin = all * slice / slices;
   int64_t row = int64_t(group) * p.rows + begin / tiles;
   int tile = begin % tiles;
-  fill<kWindow, Element>(windows, read, row, first_channel, tile_start(tile, p.dilation) - behind, p.dilation);
+  fill<kWindow, Element>(windows, read, row, first_channel, tile_start(tile, p.dilation) - behind,
+                         p.dilation);
   ptx::commit_copies();
 
   // Row `quad` of a product, in each channel, meets position 4i + member of the window.
   WidePack<Element> taps[2 * kSteps] = {};
-  const Element* weights = static_cast<const Element*>(pass.weights) + int64_t(group) * p.taps * channels + channel;
+  const Element* weights =
+      static_cast<const Element*>(pass.weights) + int64_t(group) * p.taps * channels + channel;
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) {
     const uint32_t tap = 4 * i + member - quad;
-    if (tap < p.taps && channel < channels) taps[i] = taps[i].load(weights + (pass.transposed ? p.taps - 1 - tap : tap) * channels);
+    if (tap < p.taps && channel < channels)
+      taps[i] = taps[i].load(weights + (pass.transposed ? p.taps - 1 - tap : tap) * channels);
   }
   float bias[2 * kPairs] = {};
-  if (pass.bias && channel < channels) load_into(bias, pass.bias + int64_t(group) * channels + channel);
+  if (pass.bias && channel < channels)
+    load_into(bias, pass.bias + int64_t(group) * channels + channel);
 
 #pragma unroll 1
   for (int left = all * (slice + 1) / slices - begin, copy = 0; left > 0; --left, copy ^= 1) {
@@ -42,7 +52,9 @@ __global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid
     if (++tile == tiles) tile = 0, ++row;
     ptx::await_copies<0>();
     __syncthreads();
-    if (left > 1) fill<kWindow, Element>(windows + (copy ^ 1) * kWindowBytes, read, row, first_channel, tile_start(tile, p.dilation) - behind, p.dilation);
+    if (left > 1)
+      fill<kWindow, Element>(windows + (copy ^ 1) * kWindowBytes, read, row, first_channel,
+                             tile_start(tile, p.dilation) - behind, p.dilation);
     ptx::commit_copies();
 
 #pragma unroll 1
@@ -51,7 +63,8 @@ __global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid
 #pragma unroll
       for (int i = 0; i < 8 * kPairs; ++i) sum[i / 16][i / 4 % kPairs][i % 4] = bias[i / 2 % 8];
       const auto inputs = [&](int i) {
-        return ptx::load_shared<WidePack<Element>>(windows + copy * kWindowBytes + place(quad * kStrip + run + 4 * i + member, warp));
+        return ptx::load_shared<WidePack<Element>>(
+            windows + copy * kWindowBytes + place(quad * kStrip + run + 4 * i + member, warp));
       };
       WidePack<Element> b[4] = {{}, {}, inputs(0), inputs(1)};
 #pragma unroll
@@ -59,7 +72,8 @@ __global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid
         b[0] = b[2], b[1] = b[3], b[2] = inputs(2 * step + 2), b[3] = inputs(2 * step + 3);
 #pragma unroll
         for (int pair = 0; pair < kPairs; ++pair) {
-          const uint4 a = ptx::split_halves(taps[2 * step].words[pair], taps[2 * step + 1].words[pair]);
+          const uint4 a =
+              ptx::split_halves(taps[2 * step].words[pair], taps[2 * step + 1].words[pair]);
           Math::mma(sum[0][pair], a, b[0].words[pair], b[1].words[pair]);
           Math::mma(sum[1][pair], a, b[2].words[pair], b[3].words[pair]);
         }
@@ -69,7 +83,9 @@ __global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid
         float values[2 * kPairs];
 #pragma unroll
         for (int c = 0; c < 2 * kPairs; ++c) values[c] = sum[i / 2][c / 2][c % 2 * 2 + i % 2];
-        ptx::store_shared(staged + place((2 * member + i % 2) * kStrip + run + i / 2 * 8 + quad, warp), WidePack<Element>::of(values));
+        ptx::store_shared(
+            staged + place((2 * member + i % 2) * kStrip + run + i / 2 * 8 + quad, warp),
+            WidePack<Element>::of(values));
       }
     }
 
@@ -97,9 +113,12 @@ __global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(const __grid
 
 void run(const Problem& p, const Pass& pass, cudaStream_t stream) {
   const int64_t columns = int64_t(p.groups) * ceil_div(p.near.channels, kChannels);
-  const int64_t tiles = int64_t(p.rows) * tile_count((pass.transposed ? p.near : p.far).steps, p.dilation);
-  const int slices = std::clamp<int64_t>(2 * device_attribute(cudaDevAttrMultiProcessorCount) / columns, 1, tiles);
-  launch(p.format == Format::kFloat16 ? toeplitz_convolution<Float16Math> : toeplitz_convolution<Bfloat16Math>,
+  const int64_t tiles =
+      int64_t(p.rows) * tile_count((pass.transposed ? p.near : p.far).steps, p.dilation);
+  const int slices =
+      std::clamp<int64_t>(2 * device_attribute(cudaDevAttrMultiProcessorCount) / columns, 1, tiles);
+  launch(p.format == Format::kFloat16 ? toeplitz_convolution<Float16Math>
+                                      : toeplitz_convolution<Bfloat16Math>,
          {grid_size(columns * slices), kThreads, kSharedBytes}, stream, p, pass, slices);
 }
 

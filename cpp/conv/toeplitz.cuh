@@ -17,15 +17,18 @@ constexpr int kSteps = 5, kMostTaps = 8 * kSteps - 7;
 constexpr int kStrip = 32, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
 
 inline bool serves(const Problem& p) {
-  return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 && p.taps <= kMostTaps &&
-         p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 4 && p.dilation <= 1 << 16 &&
+  return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 &&
+         p.taps <= kMostTaps && p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 4 &&
+         p.dilation <= 1 << 16 &&
          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 128 * 1024;
 }
 
 constexpr int tile_count(int positions, int dilation) {
   return std::min(dilation, positions) * ceil_div(ceil_div(positions, dilation), kTile);
 }
-constexpr int tile_start(int tile, int dilation) { return tile / dilation * dilation * kTile + tile % dilation; }
+constexpr int tile_start(int tile, int dilation) {
+  return tile / dilation * dilation * kTile + tile % dilation;
+}
 
 // Where a line's 16 bytes for `warp` lie. A quarter of a warp reads four neighbouring lines of two
 // strips, or two neighbouring lines of four strips two apart; each meets every bank once.
@@ -36,15 +39,30 @@ __device__ inline int place(int line, int warp) {
 
 // Starts copying kLines positions of one example, with zeros outside its length.
 template <int kLines, class Element>
-__device__ inline void fill(uint32_t to, const Side& side, int64_t row, int first_channel, int first, int dilation) {
+__device__ inline void fill(uint32_t to, const Side& side, int64_t row, int first_channel,
+                            int first, int dilation) {
   const int chunk = threadIdx.x % 8, channel = first_channel + 8 * chunk;
   const uint32_t length = channel < side.channels ? side.length(row) : 0;
   int position = first + threadIdx.x / 8 * dilation;
-  const Element* from = static_cast<const Element*>(side.data) + (row * side.steps + position) * side.channels + channel;
+  const Element* from = static_cast<const Element*>(side.data) +
+                        (row * side.steps + position) * side.channels + channel;
 #pragma unroll
   for (int pass = 0; pass < kLines / 32; ++pass) {
-    ptx::copy_async(to + place(32 * pass + threadIdx.x / 8, chunk), from, uint32_t(position) < length);
+    ptx::copy_async(to + place(32 * pass + threadIdx.x / 8, chunk), from,
+                    uint32_t(position) < length);
     position += 32 * dilation, from += int64_t(32 * dilation) * side.channels;
+  }
+}
+
+// Brings the same lines into L2.
+template <int kLines, class Element>
+__device__ inline void prefetch(const Side& side, int64_t row, int first_channel, int first,
+                                int dilation) {
+  for (int line = threadIdx.x; line < kLines; line += kThreads) {
+    const uint32_t position = first + line * dilation;
+    if (position < side.steps)
+      ptx::prefetch_to_l2(static_cast<const Element*>(side.data) +
+                          (row * side.steps + position) * side.channels + first_channel);
   }
 }
 

@@ -26,8 +26,8 @@ struct BestPath {
     records = j <= p.labels, record = choices + row * p.frames * (p.labels + 1) + j;
   }
 
-  __device__ void step(Value& blank, Value& label, Value before, bool may_skip, float blank_emission,
-                       float label_emission) {
+  __device__ void step(Value& blank, Value& label, Value before, bool may_skip,
+                       float blank_emission, float label_emission) {
     int back = 0;
     if (beats(blank, label)) label = blank, back = 1;
     if (may_skip && beats(before, label)) label = before, back = 2;
@@ -47,15 +47,16 @@ struct BestPath {
 };
 
 template <bool kStrips>
-__global__ __launch_bounds__(kStripPairs) void best_lattice(const __grid_constant__ Problem p, uint8_t* choices,
-                                                            int32_t* path, float* log_probability) {
+__global__ __launch_bounds__(kStripPairs) void best_lattice(const __grid_constant__ Problem p,
+                                                            uint8_t* choices, int32_t* path,
+                                                            float* log_probability) {
   walk_lattice<kStrips>(p, blockIdx.x, false, BestPath{p, choices, path, log_probability});
 }
 
 // A warp per row. In 32 frames a path goes back by at most 31 pairs before its last choice, so one
 // round of loads brings all the choices that it can meet.
-__global__ __launch_bounds__(32) void trace_back(const Problem p, const uint8_t* choices, int32_t* path,
-                                                 const float* log_probability) {
+__global__ __launch_bounds__(32) void trace_back(const Problem p, const uint8_t* choices,
+                                                 int32_t* path, const float* log_probability) {
   __shared__ uint8_t window[32][32];
   const int64_t row = blockIdx.x;
   const int lane = threadIdx.x;
@@ -68,7 +69,8 @@ __global__ __launch_bounds__(32) void trace_back(const Problem p, const uint8_t*
     const int top = state / 2;
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      window[i][lane] = i <= last && lane <= top ? choices[int64_t(last - i) * (p.labels + 1) + top - lane] : 0;
+      window[i][lane] =
+          i <= last && lane <= top ? choices[int64_t(last - i) * (p.labels + 1) + top - lane] : 0;
     }
     __syncwarp();
     int own = 0;

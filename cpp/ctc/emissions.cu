@@ -13,7 +13,8 @@ constexpr int kWarps = 4, kLoadsInFlight = 4;
 template <class Element, int kWidth>
 __device__ float2 normaliser(const Element* logits, int classes) {
   float largest = -3.4e38f, sum = 0.f;
-  for (int first = threadIdx.x % 32 * kWidth; first < classes; first += 32 * kWidth * kLoadsInFlight) {
+  for (int first = threadIdx.x % 32 * kWidth; first < classes;
+       first += 32 * kWidth * kLoadsInFlight) {
     float x[kLoadsInFlight][kWidth];
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
@@ -24,13 +25,16 @@ __device__ float2 normaliser(const Element* logits, int classes) {
     }
     const float old = largest;
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight * kWidth; ++i) largest = fmaxf(largest, x[i / kWidth][i % kWidth]);
+    for (int i = 0; i < kLoadsInFlight * kWidth; ++i)
+      largest = fmaxf(largest, x[i / kWidth][i % kWidth]);
     sum *= ptx::exp2((old - largest) * kLog2E);
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight * kWidth; ++i) sum += ptx::exp2((x[i / kWidth][i % kWidth] - largest) * kLog2E);
+    for (int i = 0; i < kLoadsInFlight * kWidth; ++i)
+      sum += ptx::exp2((x[i / kWidth][i % kWidth] - largest) * kLog2E);
   }
   const float own = largest;
-  for (int mask = 16; mask; mask /= 2) largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, mask));
+  for (int mask = 16; mask; mask /= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, mask));
   sum *= ptx::exp2((own - largest) * kLog2E);
   for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, mask);
   return sum == 0.f ? float2{} : float2{largest, logf(sum)};
@@ -61,7 +65,8 @@ void gather_emissions(const Problem& p, cudaStream_t stream) {
   const Grid grid{grid_size(p.rows * ceil_div(p.frames, kWarps)), 32 * kWarps};
   with_element(p.format, [&]<class Element>(Element) {
     const bool wide = p.classes % kWide<Element> == 0 && p.classes > 128;
-    launch(wide ? frame_emissions<Element, kWide<Element>> : frame_emissions<Element, 1>, grid, stream, p);
+    launch(wide ? frame_emissions<Element, kWide<Element>> : frame_emissions<Element, 1>, grid,
+           stream, p);
   });
 }
 

@@ -1,7 +1,8 @@
 // The third pass, a warp per frame and span of classes: the softmax minus each class's posterior.
 //
 // A class can stand at many places in the labels. Their posteriors are added in fixed point, where
-// the order of atomic additions cannot change the result. The blank gets what the labels leave of 1.
+// the order of atomic additions cannot change the result. The blank gets what the labels leave
+// of 1.
 #include "common/math.cuh"
 #include "ctc/problem.h"
 #include "ctc/scaled.cuh"
@@ -39,7 +40,8 @@ __device__ void add_posteriors(const Problem& p, const Tables& tables, int64_t r
 
 template <class Element, int kWidth>
 __global__ __launch_bounds__(32 * kWarps) void frame_gradient(const Problem p, const Tables tables,
-                                                              const float* loss_gradient, Element* gradient) {
+                                                              const float* loss_gradient,
+                                                              Element* gradient) {
   __shared__ __align__(16) uint32_t posteriors[kWarps][kSpan];
   const int spans = ceil_div(p.classes, kSpan), blocks_per_row = ceil_div(p.frames, kWarps);
   // Last frames first: those are what the first pass left in L2.
@@ -76,7 +78,8 @@ __global__ __launch_bounds__(32 * kWarps) void frame_gradient(const Problem p, c
       const auto fixed = Pack<float, kWidth>::load(posterior + at);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float softmax = p.apply_softmax ? ptx::exp2((x[load][i] - shift.x - shift.y) * kLog2E) : 0.f;
+        const float softmax =
+            p.apply_softmax ? ptx::exp2((x[load][i] - shift.x - shift.y) * kLog2E) : 0.f;
         x[load][i] = weight * fmaf(float(fixed.words[i]), -1.f / kOne, softmax);
       }
       store_as(gradient + at, x[load]);
@@ -92,7 +95,8 @@ void logit_gradient(const Problem& p, const Tables& tables, const float* loss_gr
   with_element(p.format, [&]<class Element>(Element) {
     const bool wide = p.classes % kWide<Element> == 0 && p.classes > 128;
     launch(wide ? frame_gradient<Element, kWide<Element>> : frame_gradient<Element, 1>,
-           {grid_size(blocks), 32 * kWarps}, stream, p, tables, loss_gradient, static_cast<Element*>(gradient));
+           {grid_size(blocks), 32 * kWarps}, stream, p, tables, loss_gradient,
+           static_cast<Element*>(gradient));
   });
 }
 

@@ -17,7 +17,9 @@ namespace seqops::ctc {
 // Emissions are loaded this many frames ahead.
 constexpr int kFramesAhead = 8;
 
-inline int lattice_threads(const Problem& p) { return std::min(round_up(p.labels + 1, 32), kStripPairs); }
+inline int lattice_threads(const Problem& p) {
+  return std::min(round_up(p.labels + 1, 32), kStripPairs);
+}
 
 // With kStrips, the labels at the end of one strip reach the next through `edges`.
 template <bool kStrips, class Walker>
@@ -50,7 +52,8 @@ __device__ void walk_lattice(const Problem& p, int64_t row, bool backwards, Walk
       for (int i = 0; i < kFramesAhead; ++i, at += stride) {
         if (start + i >= frames) continue;
         in.blank[i] = at[0], in.label[i] = at[own - p.labels];
-        if constexpr (kStrips) in.edge[i] = strip > 0 && thread == 0 ? edge_in[start + i] : Walker::zero();
+        if constexpr (kStrips)
+          in.edge[i] = strip > 0 && thread == 0 ? edge_in[start + i] : Walker::zero();
       }
       return in;
     };

@@ -22,12 +22,13 @@ struct PathSum {
 
   __device__ void begin(int64_t row, int first_frame, int direction, int, int own, bool has_label) {
     records = tables.alpha && has_label;
-    record = (backwards ? tables.beta : tables.alpha) + (row * p.frames + first_frame) * p.labels + own;
+    record =
+        (backwards ? tables.beta : tables.alpha) + (row * p.frames + first_frame) * p.labels + own;
     stride = direction * p.labels;
   }
 
-  __device__ void step(Value& blank, Value& label, Value before, bool may_skip, float blank_emission,
-                       float label_emission) {
+  __device__ void step(Value& blank, Value& label, Value before, bool may_skip,
+                       float blank_emission, float label_emission) {
     // Only one sum waits for the neighbour's `before`.
     const Value into_label = (label + blank) + (may_skip ? before : zero());
     blank = (blank + before) * Scaled::from_log(blank_emission);
@@ -47,7 +48,8 @@ struct PathSum {
 
 template <bool kStrips>
 __global__ __launch_bounds__(kStripPairs) void sum_lattice(const __grid_constant__ Problem p,
-                                                           const __grid_constant__ Tables tables, float* loss) {
+                                                           const __grid_constant__ Tables tables,
+                                                           float* loss) {
   walk_lattice<kStrips>(p, blockIdx.x, blockIdx.y, PathSum{p, tables, loss, blockIdx.y == 1});
 }
 
@@ -55,7 +57,8 @@ __global__ __launch_bounds__(kStripPairs) void sum_lattice(const __grid_constant
 
 void sum_paths(const Problem& p, const Tables& tables, float* loss, cudaStream_t stream) {
   const Grid grid{dim3(grid_size(p.rows), tables.beta ? 2 : 1), dim3(lattice_threads(p))};
-  launch(p.labels < kStripPairs ? sum_lattice<false> : sum_lattice<true>, grid, stream, p, tables, loss);
+  launch(p.labels < kStripPairs ? sum_lattice<false> : sum_lattice<true>, grid, stream, p, tables,
+         loss);
 }
 
 }  // namespace seqops::ctc

@@ -27,7 +27,9 @@ struct Scaled {
   __device__ float2 pair() const { return {mantissa, exponent}; }
 
   __device__ bool is_zero() const { return exponent < kZeroExponent / 2 && !isnan(mantissa); }
-  __device__ float log() const { return is_zero() ? -INFINITY : fmaf(exponent, kLn2, logf(mantissa)); }
+  __device__ float log() const {
+    return is_zero() ? -INFINITY : fmaf(exponent, kLn2, logf(mantissa));
+  }
 
   // Brings the mantissa back to [0.75, 1.5). Sums and products let it drift, by a factor of at
   // most 4.3 a frame. It multiplies rather than masks, so that NaN stays NaN.

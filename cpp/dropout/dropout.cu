@@ -38,8 +38,8 @@ __global__ __launch_bounds__(kThreads) void drop_elements(const Problem p, Index
 #pragma unroll
     for (int i = 0; i < kDraws; ++i) values[i] = column + i < p.columns ? float(x[i]) : 0.f;
   }
-  const uint4 block = philox({uint32_t(run), 0, p.row_numbers[row], 0},
-                             {p.keys[2 * group], p.keys[2 * group + 1]});
+  const uint4 block =
+      philox({uint32_t(run), 0, p.row_numbers[row], 0}, {p.keys[2 * group], p.keys[2 * group + 1]});
   const uint32_t words[] = {block.x, block.y, block.z, block.w}, threshold = p.thresholds[group];
   const float scale = p.scales[group];
 #pragma unroll

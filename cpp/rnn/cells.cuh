@@ -111,8 +111,8 @@ struct Gru {
   static constexpr bool kHasC = false, kHasExtra = true, kReadsSeen = true;
   __device__ static constexpr int hidden_side(int gate) { return gate == 2 ? 3 : gate; }
 
-  __device__ static Saved<3> forward(CellOptions, const float* x, const float* p,
-                                     const float* bias, State& state) {
+  __device__ static Saved<3> forward(CellOptions, const float* x, const float* p, const float* bias,
+                                     State& state) {
     const Saved<3> s{{x[0] + p[0], x[1] + p[1], x[2]}, p[2]};
     const float r = Act::sigmoid(s.gates[0] + bias[0]), z = Act::sigmoid(s.gates[1] + bias[1]);
     const float n = Act::tanh(fmaf(r, s.extra + bias[3], s.gates[2] + bias[2]));

@@ -11,22 +11,25 @@ namespace {
 // In cycles, or as factors, fitted by least squares to the times of thousands of plans on an H100.
 // Arrays go by pass (forward, backward), and then by home.
 constexpr struct {
-  float product = 12.9, lone_warp = 0.59, exact_product = 6.39;
-  float spilled_piece = 64.5, operand_load = 2.15, emitted_piece = 7.56, late_pass = 392;
-  float turn[2][3] = {{202, 190, 707}, {197, 264, 629}};
-  float source[2] = {5.72, 5.97}, urgent_gate[2] = {7.41, 0.575}, send = 9.93, exact_cell = 2.35;
-  float idle_cell[2] = {546, 6.82}, idle_gate[2] = {1.57, 82}, shared_scheduler = 0.461;
-  float latency[2][3] = {{272, 503, 2210}, {468, 554, 2610}};
-  float kilobyte[2][3] = {{1.06, 51.1, 15.4}, {1.41, 34, 58.5}};
-  float batch_of_packets = 407, busy_kilobyte = 2.42, global_kilobyte = 0.962;
+  float product = 13.3, lone_warp = 0.592, exact_product = 6.19;
+  float spilled_piece = 64, operand_load = 2.19, emitted_piece = 8.4, late_pass = 396;
+  float turn[2][3] = {{181, 180, 696}, {179, 253, 593}};
+  float source[2] = {5.45, 4.97}, urgent_gate[2] = {9.8, 0.442}, send = 3.96, exact_cell = 2.42;
+  float idle_cell[2] = {515, 4.22}, idle_gate[2] = {1.05, 83.8}, shared_scheduler = 0.482;
+  float latency[2][3] = {{202, 429, 1790}, {430, 502, 2590}};
+  float kilobyte[2][3] = {{1.09, 43.2, 11.8}, {1.74, 29.2, 50.3}};
+  float batch_of_packets = 415, busy_kilobyte = 2.83, global_kilobyte = 0.996;
+  float block[3] = {1, 6.84, 6.46}, warp[2] = {3.3, 1.79};
 } kCost;
 
 float product_cycles(const Plan& plan, bool exact) {
   const int slots = plan.passes * plan.chunks, stack = plan.held.stack;
-  const float rate = (plan.product_warps > 4 ? 1 : kCost.lone_warp) * (exact ? kCost.exact_product : 1);
+  const float rate =
+      (plan.product_warps > 4 ? 1 : kCost.lone_warp) * (exact ? kCost.exact_product : 1);
   return 2 * slots * stack * kCost.product * rate +
          plan.spilled_slots() * stack * kCost.spilled_piece +
-         plan.product_warps * slots * kCost.operand_load + plan.passes * stack * kCost.emitted_piece +
+         plan.product_warps * slots * kCost.operand_load +
+         plan.passes * stack * kCost.emitted_piece +
          (plan.passes - plan.held.passes) * kCost.late_pass;
 }
 
@@ -44,18 +47,23 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
   const int pass = shape.backward, home = int(plan.home), size = element_bytes(shape.format);
   const float product = product_cycles(plan, exact);
 
-  const int packet_lanes = 16 / (plan.strand * size), sources = plan.slices * (pass ? plan.blocks : shape.gates());
+  const int packet_lanes = 16 / (plan.strand * size),
+            sources = plan.slices * (pass ? plan.blocks : shape.gates());
   const float gates = (shape.gates() + 1) * plan.strand * (exact ? kCost.exact_cell : 1);
   const int sends = plan.home == Home::kCluster && !pass ? ceil_div(plan.blocks, packet_lanes) : 0;
-  const float urgent = sources * plan.strand * kCost.source[pass] + gates * kCost.urgent_gate[pass] + sends * kCost.send;
+  const float urgent = sources * plan.strand * kCost.source[pass] +
+                       gates * kCost.urgent_gate[pass] + sends * kCost.send;
   const float cells = urgent + kCost.idle_cell[pass] + gates * kCost.idle_gate[pass];
   const auto crowding = [](int threads) { return 1 + (threads > 128) * kCost.shared_scheduler; };
 
-  const float kilobytes = plan.blocks * plan.rows * plan.units * size * (pass ? plan.slices : 1) / 1024.f;
+  const float kilobytes =
+      plan.blocks * plan.rows * plan.units * size * (pass ? plan.slices : 1) / 1024.f;
   const float transfer = kilobytes * kCost.kilobyte[pass][home];
-  int batches = pass ? ceil_div(sources, packet_lanes * (plan.strand == 4 ? 4 : 8)) : ceil_div(plan.chunks, 4);
+  int batches = pass ? ceil_div(sources, packet_lanes * (plan.strand == 4 ? 4 : 8))
+                     : ceil_div(plan.chunks, 4);
   if (plan.home != Home::kGrid) batches = 1;
-  const float waits = (batches - 1) * kCost.batch_of_packets;
+  const float waits = (batches - 1) * kCost.batch_of_packets + plan.blocks * kCost.block[home] +
+                      plan.product_warps * kCost.warp[pass];
 
   const int64_t teams = int64_t(plan.teams_per_layer) * shape.layers();
   const float waves = ceil_div(teams, plan.teams_at_once);
@@ -73,7 +81,8 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
 
 float estimate_streamed_cycles(const Shape& shape, const Device& device) {
   constexpr float kStage = 750, kExactStage = 4500, kLaunch = 9000;
-  const float tiles = float(shape.layers()) * ceil_div(shape.rows, 128) * ceil_div(shape.gates() * shape.units, 128);
+  const float tiles = float(shape.layers()) * ceil_div(shape.rows, 128) *
+                      ceil_div(shape.gates() * shape.units, 128);
   const float stages = ceil_div(shape.units * element_bytes(shape.format), 128);
   const float waves = std::max(tiles / device.multiprocessors, 1.f);
   const float product = stages * (shape.format == Format::kFloat32 ? kExactStage : kStage);

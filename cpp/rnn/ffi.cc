@@ -45,7 +45,8 @@ void run(const Call& call, const Problem& problem) {
   // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
   const bool free = call.text_override("rnn_pass") == (problem.backward ? "forward" : "backward");
   const auto fixed = [&](const char* name) { return free ? 0 : int(call.integer_override(name)); };
-  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_home")), fixed("rnn_strand"), fixed("rnn_holding")};
+  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_home")),
+                            fixed("rnn_strand"), fixed("rnn_holding")};
   Device device = current_device();
   if (fixed("rnn_as_ampere")) {
     device = {device.multiprocessors, std::min(device.shared_bytes, 163 * 1024), 128};

@@ -16,7 +16,8 @@ template <class Element>
 __device__ inline float spare_a_bit(float x) {
   if constexpr (sizeof(Element) == 4) return x;
   constexpr int kKept = std::is_same_v<Element, __half> ? 9 : 6;
-  const float raised = fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000u), 0.5f / (1 << kKept), x);
+  const float raised =
+      fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000u), 0.5f / (1 << kKept), x);
   return __uint_as_float(__float_as_uint(raised) & ~0u << (23 - kKept));
 }
 
@@ -29,7 +30,8 @@ __device__ inline void post(char* to, Packet packet, int round) {
 // Waits for the first `count` of `packets`, which lie `stride` apart. They keep their tags, and the
 // others become zeros with a tag.
 template <class Packet, int kMost>
-__device__ inline void collect(Packet (&packets)[kMost], const char* from, int stride, int count, int round) {
+__device__ inline void collect(Packet (&packets)[kMost], const char* from, int stride, int count,
+                               int round) {
   const uint32_t tag = tag_of(round);
 #pragma unroll
   for (int i = 0; i < kMost; ++i) packets[i] = {{tag ^ (i < count)}};
@@ -38,7 +40,8 @@ __device__ inline void collect(Packet (&packets)[kMost], const char* from, int s
     missing = 0;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      if ((packets[i].words[0] ^ tag) & 1) ptx::load_atomically(packets[i].words, from + i * stride);
+      if ((packets[i].words[0] ^ tag) & 1)
+        ptx::load_atomically(packets[i].words, from + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;

@@ -10,7 +10,8 @@ bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 // Fills in how the product warps share the work. False if `plan.held` cannot take it.
 bool divide_product(Plan& plan, const Shape& shape) {
   const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
-  const int depth = ceil_div((shape.backward ? own : all) * element_bytes(shape.format), kChunkBytes);
+  const int depth =
+      ceil_div((shape.backward ? own : all) * element_bytes(shape.format), kChunkBytes);
   const Holding& held = plan.held;
   plan.extent = shape.backward ? all : own;
   // In a grid each warp fetches its own slice of h, so no two should share one.
@@ -45,7 +46,8 @@ bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t works
     plan.sums_bytes = plan.slices * plan.rows * plan.sums_stride;
   }
   const int operands = grid && !shape.backward ? 2 : 2 * plan.tiles;
-  const int sums = grid && shape.backward ? 0 : plan.tiles << doubles_sums(plan.home, shape.backward);
+  const int sums =
+      grid && shape.backward ? 0 : plan.tiles << doubles_sums(plan.home, shape.backward);
   const int64_t slot_bytes = plan.product_warps * plan.held.stack * kChunkWeightBytes;
   plan.sums_start = round_up(kBarrierBytes + operands * plan.operand_bytes, 128);
   plan.spilled_start = round_up(plan.sums_start + sums * plan.sums_bytes, 128);
@@ -106,7 +108,8 @@ class Search {
     for (plan.strand = 1; plan.strand <= 4; plan.strand *= 2) {
       plan.tile_threads = round_up(plan.rows * plan.units / plan.strand, 32);
       if (plan.tiles * plan.tile_threads > device_.cell_threads) continue;
-      if (is_compiled(plan.strand, plan.home) && allows(fixed_.strand, plan.strand)) try_products(plan);
+      if (is_compiled(plan.strand, plan.home) && allows(fixed_.strand, plan.strand))
+        try_products(plan);
     }
   }
 
@@ -114,7 +117,8 @@ class Search {
     for (plan.holding = 0; plan.holding < kHoldingCount; ++plan.holding) {
       plan.held = kHoldings[plan.holding];
       if (!allows(fixed_.holding, plan.holding + 1)) continue;
-      if (!is_compiled(plan.held, plan.home, shape_.backward, element_bytes(shape_.format))) continue;
+      if (!is_compiled(plan.held, plan.home, shape_.backward, element_bytes(shape_.format)))
+        continue;
       for (plan.slices = 1; plan.slices <= kMaxProductWarps; plan.slices *= 2) {
         if (!divide_product(plan, shape_)) continue;
         if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
@@ -159,7 +163,7 @@ WorkspaceTerms workspace_terms(int gates, int units, int directions, int element
   // Streamed: a copy of the weights; and per row, two copies of h, or one of the gates' gradients
   // and the sums of every slice.
   const int64_t copy = int64_t(gates) * units * units * element_bytes;
-  const int64_t streamed = int64_t(units) * (gates * element_bytes + kMaxStreamedSlices * 4);
+  const int64_t streamed = int64_t(units) * (gates + kMaxStreamedSlices) * element_bytes;
   // Grid: two mailboxes for each block that a row's team can have.
   const int64_t team = std::min<int64_t>(units / 8, kMostBlocks);
   const int64_t cap = ceil_div(kMostBlocks * 4 * kTileRows, team * directions);

@@ -35,9 +35,10 @@ struct Holding {
   constexpr int slots() const { return chunks * passes; }
 };
 constexpr Holding kHoldings[] = {
-    {1, 1}, {1, 2}, {1, 4}, {2, 1}, {2, 2}, {2, 3}, {2, 4}, {2, 6}, {2, 8}, {3, 1}, {3, 2}, {3, 3}, {3, 4},
-    {4, 1}, {4, 2}, {4, 3}, {4, 4}, {3, 2, 2}, {4, 1, 2}, {4, 2, 2},
-    {2, 8, 1, true}, {3, 5, 1, true}, {4, 4, 1, true}, {4, 2, 2, true}};
+    {1, 1},    {1, 2},    {1, 4},          {2, 1},          {2, 2},          {2, 3},
+    {2, 4},    {2, 6},    {2, 8},          {3, 1},          {3, 2},          {3, 3},
+    {3, 4},    {4, 1},    {4, 2},          {4, 3},          {4, 4},          {3, 2, 2},
+    {4, 1, 2}, {4, 2, 2}, {2, 8, 1, true}, {3, 5, 1, true}, {4, 4, 1, true}, {4, 2, 2, true}};
 constexpr int kHoldingCount = std::size(kHoldings);
 
 // A grid's backward sums travel as whole 16-byte packets.

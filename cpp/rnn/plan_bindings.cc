@@ -17,22 +17,27 @@ nb::tuple workspace_tuple(int gates, int units, int directions, int element_byte
 
 nb::dict describe_plan(std::string_view cell, int format, bool backward, std::array<int, 5> sizes,
                        int multiprocessors, int shared_bytes, int cell_threads,
-                       std::array<int, kMaxCluster + 1> clusters, std::string_view home, int strand, int holding) {
+                       std::array<int, kMaxCluster + 1> clusters, std::string_view home, int strand,
+                       int holding) {
   const auto [groups, rows, steps, directions, units] = sizes;
-  const Shape shape{cell_named(cell), Format(format), backward, groups, rows, steps, directions, units};
-  const WorkspaceTerms terms = workspace_terms(shape.gates(), units, directions, element_bytes(shape.format));
+  const Shape shape{cell_named(cell), Format(format), backward, groups, rows, steps,
+                    directions,       units};
+  const WorkspaceTerms terms =
+      workspace_terms(shape.gates(), units, directions, element_bytes(shape.format));
   const int64_t workspace = groups * (terms.fixed + terms.per_row * rows +
                                       terms.per_capped_row * std::min<int64_t>(rows, terms.cap));
   const Overrides overrides{std::string(home), strand, holding};
-  const Plan plan = choose_plan(shape, {multiprocessors, shared_bytes, cell_threads, clusters}, workspace, overrides);
+  const Plan plan = choose_plan(shape, {multiprocessors, shared_bytes, cell_threads, clusters},
+                                workspace, overrides);
   nb::dict described;
   described["home"] = kHomeNames[int(plan.home)];
 #define SEQOPS_FIELD(name) described[#name] = plan.name;
-  SEQOPS_FIELD(blocks) SEQOPS_FIELD(units) SEQOPS_FIELD(tiles) SEQOPS_FIELD(rows)
-  SEQOPS_FIELD(strand) SEQOPS_FIELD(product_warps) SEQOPS_FIELD(holding) SEQOPS_FIELD(slices)
-  SEQOPS_FIELD(teams_per_layer) SEQOPS_FIELD(teams_at_once) SEQOPS_FIELD(shared_bytes)
-  SEQOPS_FIELD(cycles)
-  return described;
+  SEQOPS_FIELD(blocks)
+  SEQOPS_FIELD(units)
+  SEQOPS_FIELD(tiles)
+  SEQOPS_FIELD(rows) SEQOPS_FIELD(strand) SEQOPS_FIELD(product_warps) SEQOPS_FIELD(holding)
+      SEQOPS_FIELD(slices) SEQOPS_FIELD(teams_per_layer) SEQOPS_FIELD(teams_at_once)
+          SEQOPS_FIELD(shared_bytes) SEQOPS_FIELD(cycles) return described;
 }
 
 }  // namespace
@@ -41,8 +46,9 @@ void bind_planner(nb::module_& module) {
   module.attr("rnn_holdings") = kHoldingCount;
   module.def("rnn_workspace_terms", workspace_tuple);
   module.def("rnn_plan", describe_plan, nb::arg("cell"), nb::arg("format"), nb::arg("backward"),
-             nb::arg("sizes"), nb::arg("multiprocessors"), nb::arg("shared_bytes"), nb::arg("cell_threads"),
-             nb::arg("clusters"), nb::arg("home") = "", nb::arg("strand") = 0, nb::arg("holding") = 0,
+             nb::arg("sizes"), nb::arg("multiprocessors"), nb::arg("shared_bytes"),
+             nb::arg("cell_threads"), nb::arg("clusters"), nb::arg("home") = "",
+             nb::arg("strand") = 0, nb::arg("holding") = 0,
              "The plan for sizes (G, B, T, D, H) on a device with these limits.");
 }
 

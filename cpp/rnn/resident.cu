@@ -9,11 +9,13 @@ namespace seqops::rnn {
 namespace {
 
 ResidentKernels kernels_for(Format format, bool backward, Home home) {
-  return with_math(format, [&]<class Math>(Math) { return resident_kernels<Math>(backward, home); });
+  return with_math(format,
+                   [&]<class Math>(Math) { return resident_kernels<Math>(backward, home); });
 }
 
 const void* prepared_kernel(Format format, bool backward, Home home) {
-  const void* kernel = reinterpret_cast<const void*>(kernels_for(format, backward, home).recurrence);
+  const void* kernel =
+      reinterpret_cast<const void*>(kernels_for(format, backward, home).recurrence);
   allow_all_shared_memory(kernel);
   if (home == Home::kCluster) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
@@ -39,12 +41,14 @@ Device measure_device() {
   Device device{device_attribute(cudaDevAttrMultiProcessorCount),
                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   const bool clusters = device_attribute(cudaDevAttrClusterLaunch);
-  const void* kernel = prepared_kernel(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock);
+  const void* kernel =
+      prepared_kernel(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock);
   device.cell_threads = block_threads(kernel) - 32 * kMaxProductWarps;
   for (int size = 2; clusters && size <= kMaxCluster; ++size) {
     cudaLaunchAttribute attribute = cluster_of(size);
-    const cudaLaunchConfig_t config{dim3(size), dim3(block_threads(kernel)), size_t(device.shared_bytes),
-                                    nullptr, &attribute, 1};
+    const cudaLaunchConfig_t config{
+        dim3(size), dim3(block_threads(kernel)), size_t(device.shared_bytes), nullptr, &attribute,
+        1};
     // A card may refuse the larger sizes.
     if (cudaOccupancyMaxActiveClusters(&device.clusters[size], kernel, &config) != cudaSuccess) {
       cudaGetLastError();
@@ -84,12 +88,9 @@ void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream)
             "clearing the mailboxes");
     }
     const int64_t blocks = int64_t(std::min(wave, teams - arguments.first_team)) * plan.blocks;
-    const cudaLaunchConfig_t config{grid_size(blocks),
-                                    block_threads(kernel),
-                                    size_t(plan.shared_bytes),
-                                    stream,
-                                    &attribute,
-                                    plan.home != Home::kBlock};
+    const cudaLaunchConfig_t config{
+        grid_size(blocks), block_threads(kernel),    size_t(plan.shared_bytes), stream,
+        &attribute,        plan.home != Home::kBlock};
     void* pointers[] = {&arguments};
     check(cudaLaunchKernelExC(&config, kernel, pointers), "launching the recurrence");
   }

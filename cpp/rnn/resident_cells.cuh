@@ -71,7 +71,8 @@ __device__ inline WidePack<Element> pool(const Pack<Element, kUnits>& own) {
       const uint32_t word = own.words[w % own.kWords];
       return kLanes == 1 ? word : __shfl_sync(ptx::kAllLanes, word, lane, kLanes);
     };
-    all.words[w] = kLanes == 8 ? __byte_perm(from(2 * w), from(2 * w + 1), 0x5410) : from(w / own.kWords);
+    all.words[w] =
+        kLanes == 8 ? __byte_perm(from(2 * w), from(2 * w + 1), 0x5410) : from(w / own.kWords);
   }
   return all;
 }
@@ -84,16 +85,21 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
   auto strand = seat.strand<ForwardStrand<Math, Cell, kUnits>>(team);
-  const int place = team.place_in_h(seat.row, (team.rank * plan.units + seat.unit) * int(sizeof(Element)));
-  const int offset = ptx::kept((kHome == Home::kGrid ? 0 : team.shared + team.operand(seat.tile)) + (kHome == Home::kBlock ? place : place & ~15));
-  const int sums = ptx::kept(team.shared + team.sums(seat.tile) + seat.row * plan.sums_stride + seat.unit / kUnits * kVector * 4);
+  const int place =
+      team.place_in_h(seat.row, (team.rank * plan.units + seat.unit) * int(sizeof(Element)));
+  const int offset = ptx::kept((kHome == Home::kGrid ? 0 : team.shared + team.operand(seat.tile)) +
+                               (kHome == Home::kBlock ? place : place & ~15));
+  const int sums = ptx::kept(team.shared + team.sums(seat.tile) + seat.row * plan.sums_stride +
+                             seat.unit / kUnits * kVector * 4);
   // The lanes of a packet share out its receivers, and each block starts with different ones.
   const int lane = threadIdx.x % kLanes, shift = team.rank & ((plan.blocks & -plan.blocks) - 1);
-  const int receivers = ptx::kept(seat.taken ? plan.blocks - lane : 0), receiver = ptx::kept(lane ^ shift);
+  const int receivers = ptx::kept(seat.taken ? plan.blocks - lane : 0),
+            receiver = ptx::kept(lane ^ shift);
 
   const auto expect = [&](int round) {
     if (kHome == Home::kCluster && seat.leads() && round < steps) {
-      ptx::expect_bytes(team.byte_barrier(seat.tile, round), plan.rows * plan.blocks * plan.units * sizeof(Element));
+      ptx::expect_bytes(team.byte_barrier(seat.tile, round),
+                        plan.rows * plan.blocks * plan.units * sizeof(Element));
     }
   };
   const auto publish = [&](int round) {
@@ -110,13 +116,15 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
       for (int i = 0; i < kMaxCluster; i += kLanes) {
         if (!wanted || i >= receivers) break;
         const int rank = receiver ^ i;
-        ptx::send(ptx::in_block(to, rank), packet.words, ptx::in_block(team.byte_barrier(seat.tile, round), rank));
+        ptx::send(ptx::in_block(to, rank), packet.words,
+                  ptx::in_block(team.byte_barrier(seat.tile, round), rank));
       }
     } else {
       const bool first = lane == 0;
       if (first) h[0] = mailbox::spare_a_bit<Element>(h[0]);
       const auto packet = pool(as_operand<Math>(h));
-      if (wanted && seat.taken && first) mailbox::post(team.mailbox(seat.tile, round) + offset, packet, round);
+      if (wanted && seat.taken && first)
+        mailbox::post(team.mailbox(seat.tile, round) + offset, packet, round);
     }
   };
   const auto receive = [&](auto slices, float* product, int round) {
@@ -124,7 +132,8 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
     team.take_sums(seat.tile);
 #pragma unroll
     for (int i = 0; i < kSums; i += kVector) {
-      add_up<float, kVector, decltype(slices)::value>(product + i, from + i * (plan.units / kUnits * 4), plan.rows * plan.sums_stride);
+      add_up<float, kVector, decltype(slices)::value>(
+          product + i, from + i * (plan.units / kUnits * 4), plan.rows * plan.sums_stride);
     }
   };
 
@@ -153,14 +162,17 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
 // Adds up each strand's sums from a mailbox. Neighbouring lanes read neighbouring packets, lanes
 // further apart share out the sources, and in the end they swap what they have.
 template <class Element, int kUnits>
-__device__ inline void collect_sources(float (&total)[kUnits], const char* from, int sources, int stride, int round) {
-  constexpr int kShares = kWide<Element> / kUnits, kPackets = 32 / kShares, kBatch = kUnits == 4 ? 4 : 8;
+__device__ inline void collect_sources(float (&total)[kUnits], const char* from, int sources,
+                                       int stride, int round) {
+  constexpr int kShares = kWide<Element> / kUnits, kPackets = 32 / kShares,
+                kBatch = kUnits == 4 ? 4 : 8;
   const int lane = threadIdx.x % 32, share = lane / kPackets;
   float all[kWide<Element>] = {};
 #pragma unroll 1
   for (int first = share; first < sources; first += kShares * kBatch) {
     WidePack<Element> packets[kBatch];
-    mailbox::collect(packets, from + first * stride, kShares * stride, ceil_div(sources - first, kShares), round);
+    mailbox::collect(packets, from + first * stride, kShares * stride,
+                     ceil_div(sources - first, kShares), round);
 #pragma unroll
     for (auto& packet : packets) {
       packet.words[0] &= ~1u;
@@ -173,11 +185,14 @@ __device__ inline void collect_sources(float (&total)[kUnits], const char* from,
     const bool upper = share & half / kUnits;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      all[i] = (upper ? all[half + i] : all[i]) + __shfl_xor_sync(ptx::kAllLanes, upper ? all[i] : all[half + i], half / kUnits * kPackets);
+      all[i] =
+          (upper ? all[half + i] : all[i]) +
+          __shfl_xor_sync(ptx::kAllLanes, upper ? all[i] : all[half + i], half / kUnits * kPackets);
     }
   }
 #pragma unroll
-  for (int u = 0; u < kUnits; ++u) total[u] = __shfl_sync(ptx::kAllLanes, all[u], lane % kShares * kPackets + lane / kShares);
+  for (int u = 0; u < kUnits; ++u)
+    total[u] = __shfl_sync(ptx::kAllLanes, all[u], lane % kShares * kPackets + lane / kShares);
 }
 
 template <class Math, class Cell, int kUnits, Home kHome>
@@ -189,18 +204,23 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
   auto strand = seat.strand<BackwardStrand<Math, Cell, kUnits>>(team);
-  const int operand = ptx::kept(team.shared + team.operand(seat.tile) + seat.row * plan.operand_stride + seat.unit * Cell::kGates * int(sizeof(Element)));
+  const int operand =
+      ptx::kept(team.shared + team.operand(seat.tile) + seat.row * plan.operand_stride +
+                seat.unit * Cell::kGates * int(sizeof(Element)));
   // In a grid a lane reads one of its warp's packets, though not the one with its own strand.
   constexpr int kStrandBytes = kUnits * sizeof(Element);
   const int packet = seat.warp * 32 * kStrandBytes + threadIdx.x % (2 * kStrandBytes) * 16;
-  const int sums = ptx::kept(kGrid ? team.rank * plan.sums_bytes + packet : team.shared + team.sums(seat.tile) + seat.thread * kStrandBytes);
+  const int sums =
+      ptx::kept(kGrid ? team.rank * plan.sums_bytes + packet
+                      : team.shared + team.sums(seat.tile) + seat.thread * kStrandBytes);
   const bool reads = packet < plan.sums_stride;
 
   const auto receive = [&](int round) {
     const int sources = plan.blocks * plan.slices;
     float product[kUnits] = {};
     if constexpr (kGrid) {
-      collect_sources<Element>(product, team.mailbox(seat.tile, round) + sums, reads ? sources : 0, plan.sums_stride, round);
+      collect_sources<Element>(product, team.mailbox(seat.tile, round) + sums, reads ? sources : 0,
+                               plan.sums_stride, round);
     } else {
       const uint32_t from = sums + team.sums_copy(round);
       const auto add = [&](auto count) {
@@ -208,7 +228,8 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
         add_up<Element, kUnits, decltype(count)::value>(product, from, plan.sums_stride);
       };
       if constexpr (kHome == Home::kCluster) {
-        if (seat.leads()) ptx::expect_bytes(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
+        if (seat.leads())
+          ptx::expect_bytes(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
         with_count<4, 8, 12, 16>(sources, add);
       } else {
         with_count<1, 2, 4, 8>(sources, add);
@@ -220,14 +241,16 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
   strand.start(p);
   auto ready = strand.prepare(p, strand.fetch(p, max(steps - 1, 0)));
   auto next = strand.fetch(p, max(steps - 2, 0));
-  for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step) strand.prefetch(p, step);
+  for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step)
+    strand.prefetch(p, step);
 #pragma unroll 1
   for (int round = 0; round < steps; ++round) {
     const int step = steps - 1 - round;
     const auto out = strand.retreat(step, ready);
     float sides[kUnits * Cell::kGates];
 #pragma unroll
-    for (int i = 0; i < kUnits * Cell::kGates; ++i) sides[i] = out.hidden_side(i / Cell::kGates, i % Cell::kGates);
+    for (int i = 0; i < kUnits * Cell::kGates; ++i)
+      sides[i] = out.hidden_side(i / Cell::kGates, i % Cell::kGates);
     if (seat.taken) ptx::store_shared(operand + team.operand_copy(round), as_operand<Math>(sides));
     team.give_operand(seat.tile);
 

@@ -38,7 +38,8 @@ __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resid
   const Team<kBackward, kHome> team(arguments);
   const Plan& plan = arguments.plan;
   // Zero weights meet the operand's padding, which must therefore hold no NaN.
-  for (int at = kBarrierBytes + 16 * threadIdx.x; at < (kBackward ? plan.spilled_start : plan.sums_start); at += 16 * blockDim.x) {
+  for (int at = kBarrierBytes + 16 * threadIdx.x;
+       at < (kBackward ? plan.spilled_start : plan.sums_start); at += 16 * blockDim.x) {
     *reinterpret_cast<uint4*>(resident_shared + at) = {};
   }
   if (kHome == Home::kCluster && threadIdx.x < 2 * plan.tiles) {
@@ -75,8 +76,10 @@ template <class Math>
 ResidentKernels resident_kernels(bool backward, Home home) {
   using enum Home;
   void (*const table[2][3])(ResidentArguments) = {
-      {resident_recurrence<Math, false, kBlock>, resident_recurrence<Math, false, kCluster>, resident_recurrence<Math, false, kGrid>},
-      {resident_recurrence<Math, true, kBlock>, resident_recurrence<Math, true, kCluster>, resident_recurrence<Math, true, kGrid>}};
+      {resident_recurrence<Math, false, kBlock>, resident_recurrence<Math, false, kCluster>,
+       resident_recurrence<Math, false, kGrid>},
+      {resident_recurrence<Math, true, kBlock>, resident_recurrence<Math, true, kCluster>,
+       resident_recurrence<Math, true, kGrid>}};
   return {pack_weights<Math>, table[backward][int(home)]};
 }
 

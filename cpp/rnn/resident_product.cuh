@@ -29,10 +29,13 @@ class ProductWarp {
  public:
   __device__ ProductWarp(const Team& team, int warp) : team_(team), plan_(team.plan), warp_(warp) {
     const int lane = threadIdx.x % 32, slots = plan_.passes * plan_.chunks;
-    const int64_t owner = (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.product_warps + warp;
-    const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) + owner * slots * kFragments * 32 + lane;
+    const int64_t owner =
+        (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.product_warps + warp;
+    const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) +
+                          owner * slots * kFragments * 32 + lane;
     if constexpr (kHeld.spills) {
-      spilled_ = ptx::kept(team.shared + plan_.spilled_start + warp * plan_.spilled_slots() * kStack * kChunkWeightBytes + 16 * lane);
+      spilled_ = ptx::kept(team.shared + plan_.spilled_start +
+                           warp * plan_.spilled_slots() * kStack * kChunkWeightBytes + 16 * lane);
       for (int i = 0; i < plan_.spilled_slots() * kFragments; ++i) {
         ptx::copy_async(spilled_ + 512 * i, packed + 32 * (kHeld.slots() * kFragments + i));
       }
@@ -49,10 +52,12 @@ class ProductWarp {
       packets_ = ptx::kept(min(ceil_div(max(row_bytes - depth, 0), kChunkBytes), plan_.chunks));
       operand_ = ptx::kept(team.shared + warp * plan_.chunks * kChunkStride + 16 * lane);
     } else {
-      operand_ = ptx::kept(team.shared + (kBackward ? row * plan_.operand_stride + depth : team.place_in_h(row, depth)));
+      operand_ = ptx::kept(team.shared + (kBackward ? row * plan_.operand_stride + depth
+                                                    : team.place_in_h(row, depth)));
     }
     const int row_stride = kBackward ? plan_.piece_bytes : plan_.sums_stride;
-    to_upper_ = ptx::kept(upper_row(lane % 4) < plan_.rows ? (upper_row(lane % 4) - lane % 4) * row_stride : 0);
+    to_upper_ = ptx::kept(
+        upper_row(lane % 4) < plan_.rows ? (upper_row(lane % 4) - lane % 4) * row_stride : 0);
 #pragma unroll
     for (int pass = 0; pass < kHeld.passes; ++pass) find_targets(targets_[pass], pass);
 
@@ -67,7 +72,7 @@ class ProductWarp {
       const bool last = tile + 1 == plan_.tiles;
       const int next_tile = last ? 0 : tile + 1, next_round = round + last;
       const uint32_t operand = operand_ + team_.operand(kFetchesH ? 0 : tile) +
-                            team_.operand_copy(kFetchesH ? turn : round);
+                               team_.operand_copy(kFetchesH ? turn : round);
       if constexpr (kFetchesH) {
         fetch_h(tile, round, turn);
         if (plan_.tiles > 1) prefetch_h(next_tile, next_round, turn + 1);
@@ -96,8 +101,10 @@ class ProductWarp {
     for (int run = 0; run < kRuns; ++run) {
       const int position = first + kOrder.position(lane / 4, run * kOrder.longest);
       const int rank = kBackward ? position / plan_.units : 0;
-      const int at = (position - rank * plan_.units) * int(sizeof(Sum)), within = at & (plan_.piece_bytes - 1);
-      int offset = kBackward ? (team_.rank * plan_.slices + slice) * plan_.sums_stride + (at - within) * plan_.rows + row * plan_.piece_bytes + within
+      const int at = (position - rank * plan_.units) * int(sizeof(Sum)),
+                within = at & (plan_.piece_bytes - 1);
+      int offset = kBackward ? (team_.rank * plan_.slices + slice) * plan_.sums_stride +
+                                   (at - within) * plan_.rows + row * plan_.piece_bytes + within
                              : (slice * plan_.rows + row) * plan_.sums_stride + at;
       if (kHome == Home::kGrid) offset += rank * plan_.sums_bytes;
       const bool real = position < plan_.extent && row < plan_.rows;
@@ -130,7 +137,8 @@ class ProductWarp {
       stale = 0;
 #pragma unroll
       for (int i = 0; i < chunks; ++i) {
-        if (i < packets_) stale |= ptx::load_shared<uint32_t>(to + i * kChunkStride) ^ mailbox::tag_of(round);
+        if (i < packets_)
+          stale |= ptx::load_shared<uint32_t>(to + i * kChunkStride) ^ mailbox::tag_of(round);
       }
     }
     if (stale & 1) {
@@ -138,7 +146,8 @@ class ProductWarp {
 #pragma unroll 1
       for (int first = 0; first < chunks; first += kBatch) {
         WidePack<float> packets[kBatch];
-        mailbox::collect(packets, from + first * kChunkStride, kChunkStride, packets_ - first, round);
+        mailbox::collect(packets, from + first * kChunkStride, kChunkStride, packets_ - first,
+                         round);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (first + i < packets_) ptx::store_shared(to + (first + i) * kChunkStride, packets[i]);
@@ -156,7 +165,8 @@ class ProductWarp {
 #pragma unroll
     for (int s = 0; s < kStack; ++s) Math::mma(sum[s], weights(2 * s), b.x, b.y);
 #pragma unroll
-    for (int s = 0; s < kStack; ++s) Math::mma(sum[kStack == 1 ? 1 : s], weights(2 * s + 1), b.z, b.w);
+    for (int s = 0; s < kStack; ++s)
+      Math::mma(sum[kStack == 1 ? 1 : s], weights(2 * s + 1), b.z, b.w);
   }
 
   __device__ void multiply(uint32_t operand, int tile, int round) const {
@@ -164,7 +174,9 @@ class ProductWarp {
     const auto add_spilled = [&](float (&sum)[kChains][4], int chunk) {
 #pragma unroll 1
       for (; chunk < plan_.chunks; ++chunk, spilled += 512 * kFragments) {
-        add_chunk(sum, [&](int i) { return ptx::load_shared<uint4>(spilled + 512 * i); }, operand + chunk * kChunkStride);
+        add_chunk(
+            sum, [&](int i) { return ptx::load_shared<uint4>(spilled + 512 * i); },
+            operand + chunk * kChunkStride);
       }
     };
 #pragma unroll
@@ -172,7 +184,9 @@ class ProductWarp {
       float sum[kChains][4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kHeld.chunks; ++chunk) {
-        add_chunk(sum, [&](int i) { return held_[(pass * kHeld.chunks + chunk) * kFragments + i]; }, operand + chunk * kChunkStride);
+        add_chunk(
+            sum, [&](int i) { return held_[(pass * kHeld.chunks + chunk) * kFragments + i]; },
+            operand + chunk * kChunkStride);
       }
       if constexpr (kHeld.spills) add_spilled(sum, kHeld.chunks);
       emit(sum, targets_[pass], tile, round);
@@ -191,7 +205,8 @@ class ProductWarp {
 
   // Sends a finished pass to the cells that own it, from run kRun on.
   template <int kRun = 0>
-  __device__ void emit(const float (&sum)[kChains][4], const Target (&targets)[kRuns], int tile, int round) const {
+  __device__ void emit(const float (&sum)[kChains][4], const Target (&targets)[kRuns], int tile,
+                       int round) const {
     constexpr StackOrder kOrder(kStack, sizeof(Sum));
     constexpr int kLength = kOrder.length(kRun), kStart = kRun * kOrder.longest;
 #pragma unroll
@@ -204,14 +219,17 @@ class ProductWarp {
         if constexpr (kStack == 1) values[i] += sum[1][word];
       }
       const Target target = targets[kRun];
-      deliver(values, target.offset >= 0 && (!upper || to_upper_), target.block, target.offset + upper * to_upper_, tile, round);
+      deliver(values, target.offset >= 0 && (!upper || to_upper_), target.block,
+              target.offset + upper * to_upper_, tile, round);
     }
     if constexpr (kRun + 1 < kRuns) emit<kRun + 1>(sum, targets, tile, round);
   }
 
   template <int kCount>
-  __device__ void deliver(float (&values)[kCount], bool real, uint32_t block, int offset, int tile, int round) const {
-    if constexpr (kBackward && kHome == Home::kGrid) values[0] = mailbox::spare_a_bit<Sum>(values[0]);
+  __device__ void deliver(float (&values)[kCount], bool real, uint32_t block, int offset, int tile,
+                          int round) const {
+    if constexpr (kBackward && kHome == Home::kGrid)
+      values[0] = mailbox::spare_a_bit<Sum>(values[0]);
     const auto sums = Pack<Sum, kCount>::of(values);
     const int at = team_.sums(tile) + team_.sums_copy(round) + offset;
     if constexpr (kBackward && kHome == Home::kGrid) {

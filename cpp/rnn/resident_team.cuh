@@ -54,7 +54,8 @@ struct Team {
       return (at / kChunkBytes * kTileRows + column_of(row)) * kChunkBytes + at % kChunkBytes;
     }
     const int piece = at / plan.piece_bytes, turn = 2 * (at % kChunkBytes / plan.piece_bytes);
-    return (piece * kTileRows + (row + turn) % kTileRows) * plan.piece_bytes + at % plan.piece_bytes;
+    return (piece * kTileRows + (row + turn) % kTileRows) * plan.piece_bytes +
+           at % plan.piece_bytes;
   }
 
   // The offset in shared memory of a tile's first copy, and from there to a round's.

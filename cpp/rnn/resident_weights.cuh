@@ -50,20 +50,24 @@ __global__ void pack_weights(const __grid_constant__ ResidentArguments arguments
   const StackOrder order(held.stack, p.backward ? sizeof(Element) : 4);
   const int gates = p.gates(), width = gates * p.units;
   const int vector = sums_per_read(plan.strand, gates), strands = plan.units / plan.strand;
-  const Element* weights = static_cast<const Element*>(p.weights) + int64_t(layer) * p.units * width;
+  const Element* weights =
+      static_cast<const Element*>(p.weights) + int64_t(layer) * p.units * width;
   constexpr int kPerWord = 4 / sizeof(Element);
   float values[4 * kPerWord];
 #pragma unroll
   for (int upper = 0; upper < 2; ++upper) {
-    const int m = (pass * columns + column) * 16 * held.stack + order.position(lane / 4, 2 * piece + upper);
-    const int own_sum = m / vector % strands * plan.strand * gates + m / vector / strands * vector + m % vector;
+    const int m =
+        (pass * columns + column) * 16 * held.stack + order.position(lane / 4, 2 * piece + upper);
+    const int own_sum =
+        m / vector % strands * plan.strand * gates + m / vector / strands * vector + m % vector;
 #pragma unroll
     for (int i = 0; i < 2 * kPerWord; ++i) {
       const int k = ((slice * plan.chunks + chunk) * 16 + lane % 4 * 4 + 2 * half) * kPerWord + i;
       const int own = p.backward ? k : own_sum, source = p.backward ? m : k;
       const int own_unit = gates == 4 ? own / 4 : gates == 3 ? own / 3 : own;
       const int unit = rank * plan.units + own_unit, gate = own - own_unit * gates;
-      const bool real = m < plan.extent && own_unit < plan.units && unit < p.units && source < p.units;
+      const bool real =
+          m < plan.extent && own_unit < plan.units && unit < p.units && source < p.units;
       values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] =
           real ? float(weights[int64_t(source) * width + gate * p.units + unit]) : 0.f;
     }

@@ -219,18 +219,20 @@ class BackwardStrand {
 
   __device__ void start(const Problem& p) { track.load_state(p, p.h_in, p.c_in, gradient_); }
 
-  // Goes on from gradients that `suspend` left.
-  __device__ void resume(const Problem& p) {
-    track.load_state(p, p.h_out, p.c_out, gradient_);
-#pragma unroll
-    for (int b = 0; b < kBiases; ++b) load_into(bias_gradient_[b], bias_gradient_at(p, b));
-  }
+  // Goes on from a gradient that `suspend` left.
+  __device__ void resume(const Problem& p) { track.load_state(p, p.h_out, p.c_out, gradient_); }
+  __device__ void suspend(const Problem& p) const { track.store_state(p, gradient_); }
 
-  __device__ void suspend(const Problem& p) const {
-    track.store_state(p, gradient_);
-    if (!track.real) return;
+  // For a strand that has not seen every step: reads back what `store` wrote for one.
+  __device__ void recount(const Problem& p, int step) {
+    const Gates gates = Gates::load(track.at<Element, kGates>(p, p.gates_out, step));
+    const Packed extra =
+        kBiases > kGates ? Packed::load(track.at<Element>(p, p.extra_out, step)) : Packed{};
 #pragma unroll
-    for (int b = 0; b < kBiases; ++b) store_as(bias_gradient_at(p, b), bias_gradient_[b]);
+    for (int i = 0; i < kUnits * kBiases; ++i) {
+      const int u = i / kBiases, b = i % kBiases;
+      bias_gradient_[b][u] += b < kGates ? gates[u * kGates + b] : extra[u];
+    }
   }
 
   __device__ void finish(const Problem& p) {
@@ -239,6 +241,11 @@ class BackwardStrand {
       for (State& d : gradient_) d = {};
     }
     suspend(p);
+    if (!track.real) return;
+#pragma unroll
+    for (int b = 0; b < kBiases; ++b) {
+      store_as(p.bias_gradient + track.in_state(p, kBiases) + b * p.units, bias_gradient_[b]);
+    }
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
@@ -313,10 +320,6 @@ class BackwardStrand {
   const Track track;
 
  private:
-  __device__ float* bias_gradient_at(const Problem& p, int b) const {
-    return p.bias_gradient + track.in_state(p, kBiases) + b * p.units;
-  }
-
   float bias_[kUnits][kBiases];
   float bias_gradient_[kBiases][kUnits] = {};
   State gradient_[kUnits];

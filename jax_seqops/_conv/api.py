@@ -50,7 +50,14 @@ class _Inputs:
         if 0 in self.x.shape[:2]:
             return self.result(jnp.zeros((self.x.shape[0], steps, self.out_channels), self.x.dtype))
         config = Config(
-            window.stride, window.dilation, padding, self.groups, steps, self.transposed, activation, exact
+            window.stride,
+            window.dilation,
+            padding,
+            self.groups,
+            steps,
+            self.transposed,
+            activation,
+            exact,
         )
         operands: dict[str, Any] = {"x": self.x, "lengths": self.lengths} | changed
         out = convolution_op(config, implementation, kernel=self.kernel, bias=self.bias, **operands)
@@ -186,30 +193,47 @@ def conv_transpose1d(
       output_padding: steps to add at the end, fewer than `stride` or `dilation`.
 
     Example:
-      >>> so.conv_transpose1d(jnp.ones((8, 50, 64)), jnp.ones((4, 32, 64)), stride=2, padding=1).shape
+      >>> x, kernel = jnp.ones((8, 50, 64)), jnp.ones((4, 32, 64))
+      >>> so.conv_transpose1d(x, kernel, stride=2, padding=1).shape
       (8, 100, 32)
     """
     inputs = _check(x, kernel, bias, groups, lengths, channels_first, transposed=True)
     window, steps = Window.checked(inputs.kernel.shape[0], stride, dilation), inputs.x.shape[1]
     pads, limit = explicit_padding(padding), max(window.stride, window.dilation)
     if checks.integer("output_padding", output_padding, 0) >= limit:
-        raise ValueError(f"output_padding is {output_padding}; expected less than {limit}, the larger of stride and dilation")
+        raise ValueError(
+            f"output_padding is {output_padding}; expected less than {limit}, "
+            "the larger of stride and dilation"
+        )
     extra = window.span - window.stride - sum(pads) + int(output_padding)
     out_steps = 0 if steps == 0 else steps * window.stride + extra
     if steps != 0 and isinstance(out_steps, int) and out_steps < 1:
-        raise ValueError(f"padding is {padding}, which leaves {out_steps} steps; expected at least 1")
+        raise ValueError(
+            f"padding is {padding}, which leaves {out_steps} steps; expected at least 1"
+        )
     out_lengths = None
     if inputs.lengths is not None:
-        out_lengths = jnp.where(inputs.lengths > 0, jnp.maximum(inputs.lengths * window.stride + extra, 0), 0)
-    return inputs.convolve(window, pads[0], out_steps, None, precision, implementation, out_lengths=out_lengths)
+        out_lengths = jnp.where(
+            inputs.lengths > 0, jnp.maximum(inputs.lengths * window.stride + extra, 0), 0
+        )
+    return inputs.convolve(
+        window, pads[0], out_steps, None, precision, implementation, out_lengths=out_lengths
+    )
 
 
-def _last_inputs(seen: jax.Array, size: int, ends: jax.Array | None, first: jax.Array | None) -> jax.Array:
+def _last_inputs(
+    seen: jax.Array, size: int, ends: jax.Array | None, first: jax.Array | None
+) -> jax.Array:
     """The `size` steps of `seen` before each row's end, with zeros before step `first`."""
     if ends is None:
-        ends, last = jnp.full(seen.shape[:1], seen.shape[1], jnp.int32), seen[:, seen.shape[1] - size :]
+        ends, last = (
+            jnp.full(seen.shape[:1], seen.shape[1], jnp.int32),
+            seen[:, seen.shape[1] - size :],
+        )
     else:
-        last = jax.vmap(lambda row, end: lax.dynamic_slice_in_dim(row, end - size, size))(seen, ends)
+        last = jax.vmap(lambda row, end: lax.dynamic_slice_in_dim(row, end - size, size))(
+            seen, ends
+        )
     if first is None:
         return last
     positions = ends[:, None] + jnp.arange(-size, 0, dtype=jnp.int32)[None]
@@ -251,7 +275,9 @@ def causal_conv1d(
         history = jnp.zeros_like(inputs.x, shape=(rows, size, channels))
     else:
         history = checks.floats("state", state)
-        checks.shape("state", history, (*inputs.batch, size, channels), "the last (K-1)*dilation inputs")
+        checks.shape(
+            "state", history, (*inputs.batch, size, channels), "the last (K-1)*dilation inputs"
+        )
         history = history.reshape(rows, size, channels)
     seen = jnp.concatenate([history, inputs.x.astype(history.dtype)], axis=1)
     ends = None if inputs.lengths is None else inputs.lengths + size
@@ -259,7 +285,9 @@ def causal_conv1d(
     # Counted along `seen`, the first input that each step may use.
     starts = first = None
     if resets is not None:
-        cuts = checks.booleans("resets", resets, (*inputs.batch, steps), "that of x without its channels")
+        cuts = checks.booleans(
+            "resets", resets, (*inputs.batch, steps), "that of x without its channels"
+        )
         cuts = cuts.reshape(rows, steps)
         if inputs.lengths is not None:
             cuts &= numerics.within(inputs.lengths, steps)
@@ -269,8 +297,19 @@ def causal_conv1d(
     # Without a state, padding stands in for it, and x need not be copied.
     operands: dict[str, Any] = {"out_lengths": inputs.lengths, "starts": starts}
     if state is not None:
-        operands |= {"x": jnp.concatenate([history.astype(inputs.x.dtype), inputs.x], axis=1), "lengths": ends}
+        operands |= {
+            "x": jnp.concatenate([history.astype(inputs.x.dtype), inputs.x], axis=1),
+            "lengths": ends,
+        }
     elif starts is not None:
         operands["starts"] = starts - size
-    y = inputs.convolve(window, size if state is None else 0, steps, activation, precision, implementation, **operands)
+    y = inputs.convolve(
+        window,
+        size if state is None else 0,
+        steps,
+        activation,
+        precision,
+        implementation,
+        **operands,
+    )
     return y, inputs.result(_last_inputs(seen, size, ends, first))

@@ -32,7 +32,10 @@ class Window:
 
     @classmethod
     def checked(cls, kernel_size: int, stride: int, dilation: int) -> "Window":
-        stride, dilation = checks.integer("stride", stride, 1), checks.integer("dilation", dilation, 1)
+        stride, dilation = (
+            checks.integer("stride", stride, 1),
+            checks.integer("dilation", dilation, 1),
+        )
         span = (checks.integer("kernel_size", kernel_size, 1) - 1) * dilation + 1
         checks.size_limit("the dilated kernel's length", max(span, dilation), 2**22)
         checks.size_limit("stride", stride, 2**22)
@@ -50,7 +53,8 @@ class Window:
             if steps is None:
                 raise ValueError(
                     f'padding is "SAME", which with stride {self.stride} would differ from row to '
-                    f"row by lengths; expected explicit padding, such as {total // 2, -(-total // 2)}"
+                    f"row by lengths; expected explicit padding, "
+                    f"such as {total // 2, -(-total // 2)}"
                 )
             total = jax.core.max_dim(total - (steps - 1) % self.stride, 0)
         return total // 2, total - total // 2
@@ -68,9 +72,9 @@ def conv1d_output_lengths(
     padding: Padding = "VALID",
     dilation: int = 1,
 ) -> jax.Array:
-    """The lengths that `conv1d` makes of `lengths`, of any shape. An empty or too short one gives 0.
+    """The lengths that `conv1d` makes of `lengths`, of any shape.
 
-    A negative length is an error, or gives -1 when traced.
+    An empty or too short one gives 0. A negative length is an error, or gives -1 when traced.
 
     Example:
       >>> so.conv1d_output_lengths([100, 37, 0], 5, stride=2, padding=2).tolist()
@@ -80,7 +84,9 @@ def conv1d_output_lengths(
     given = checks.integers("lengths", lengths)
     values = checks.to_int32(given)
     if isinstance(values, np.ndarray) and (values < 0).any():
-        raise ValueError(f"lengths holds {given[values < 0][0]}; expected values from 0 to 2^31 - 1")
+        raise ValueError(
+            f"lengths holds {given[values < 0][0]}; expected values from 0 to 2^31 - 1"
+        )
     rows = jnp.asarray(values)
     if isinstance(padding, str) and padding.upper() == "SAME":
         found = -(-rows // window.stride)

@@ -52,11 +52,25 @@ class Kernels:
         """Of the input, kernel and bias of a convolution that is not transposed."""
         return *self.cross(dy, x.shape[1], transposed=True), *self.weight_gradients(x, dy)
 
-    def _call(self, handler: str, x: jax.Array, others: list[Any], results: list[Result | None], **attributes: Any) -> list[Any]:
+    def _call(
+        self,
+        handler: str,
+        x: jax.Array,
+        others: list[Any],
+        results: list[Result | None],
+        **attributes: Any,
+    ) -> list[Any]:
         config = self.config
         attributes |= {"taps": self.kernel.shape[0], "bands": config.groups}
-        attributes |= {name: getattr(config, name) for name in ("stride", "dilation", "padding", "exact")}
-        return self.launch(handler, [x, self.near_lengths, self.far_lengths, self.starts, *others], results, attributes)
+        attributes |= {
+            name: getattr(config, name) for name in ("stride", "dilation", "padding", "exact")
+        }
+        return self.launch(
+            handler,
+            [x, self.near_lengths, self.far_lengths, self.starts, *others],
+            results,
+            attributes,
+        )
 
     def _pass(
         self,
@@ -72,7 +86,14 @@ class Kernels:
     ) -> list[jax.Array]:
         written = Result(shape, x.dtype)
         others = [Shared(weights), Shared(None if bias is None else bias.astype(jnp.float32))]
-        outputs = self._call(handler, x, others, [written, written if save else None], transposed=transposed, activation=activation or "")
+        outputs = self._call(
+            handler,
+            x,
+            others,
+            [written, written if save else None],
+            transposed=transposed,
+            activation=activation or "",
+        )
         return [y for y in outputs if y is not None]
 
 
@@ -109,15 +130,20 @@ class Dense(Kernels):
         if options.get("bias") is not None:
             options["bias"] = self._pad(options["bias"])
         shape = steps, self.config.groups * self._padded(channels)
-        return [self._trim(y, channels) for y in self._pass("conv_dense", self._pad(x), shape, weights, **options)]
+        return [
+            self._trim(y, channels)
+            for y in self._pass("conv_dense", self._pad(x), shape, weights, **options)
+        ]
 
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
         taps, inputs, bands, outputs = self._bands(self.kernel).shape
         rows, far = taps * self._padded(inputs), self._pad(far)
         sums = _partial_sums(far, rows, (rows // 128 + 1) * math.ceil(outputs / 128) * bands, 512)
         (total,) = self._call("conv_dense_weights", self._pad(near), [far], [sums])
-        total = self._trim(total.sum(0), outputs)
-        return total[:-1].reshape(taps, -1, bands * outputs)[:, :inputs], total[-1]
+        total = self._trim(total, outputs)
+        return total[:, :-1].sum(0).reshape(taps, -1, bands * outputs)[:, :inputs], total[
+            :, -1
+        ].sum(0)
 
 
 class Depthwise(Kernels):
@@ -128,11 +154,19 @@ class Depthwise(Kernels):
 
     def _sum(self, near: jax.Array, far: jax.Array, fused: bool) -> tuple[Any, ...]:
         taps, _, channels = self.kernel.shape
-        tiles = math.ceil(channels / 64) if taps > 8 else math.ceil(channels / 256) * math.ceil(taps / 4)
-        results = [_partial_sums(far, taps, tiles, 128), Result(near.shape[1:], near.dtype) if fused else None]
-        total, d_near = self._call("conv_depthwise_weights", near, [far, Shared(self.kernel if fused else None)], results)
-        total = total.sum(0)
-        return d_near, total[:-1, None], total[-1]
+        tiles = (
+            math.ceil(channels / 64)
+            if taps > 8
+            else math.ceil(channels / 256) * math.ceil(taps / 4)
+        )
+        results = [
+            _partial_sums(far, taps, tiles, 128),
+            Result(near.shape[1:], near.dtype) if fused else None,
+        ]
+        total, d_near = self._call(
+            "conv_depthwise_weights", near, [far, Shared(self.kernel if fused else None)], results
+        )
+        return d_near, total[:, :-1, None].sum(0), total[:, -1].sum(0)
 
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._sum(near, far, fused=False)[1:]

@@ -27,7 +27,9 @@ def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kerne
     return ours if launch.required else routing.route(ours)
 
 
-def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
+def _forward(
+    config: Config, launch: Launcher, operands: Arrays, save: bool
+) -> tuple[Arrays, Arrays]:
     y, *before = _passes(config, launch, operands).cross(
         operands["x"],
         config.steps,
@@ -50,7 +52,9 @@ def _backward(
     if config.transposed:
         (dx,) = passes.cross(dy, x.shape[1], transposed=False)
         d_kernel, _ = passes.weight_gradients(dy, x)
-        d_bias = numerics.zero_padding(dy, operands.get("out_lengths")).sum((0, 1), dtype=jnp.float32)
+        d_bias = numerics.zero_padding(dy, operands.get("out_lengths")).sum(
+            (0, 1), dtype=jnp.float32
+        )
     else:
         dx, d_kernel, d_bias = passes.gradients(x, dy)
     return {"x": dx, "kernel": d_kernel, "bias": d_bias}

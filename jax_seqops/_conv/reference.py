@@ -48,7 +48,8 @@ def convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
         right = config.steps + span - left - ((steps - 1) * spread + 1)
     else:
         left, stride, spread = config.padding, config.stride, 1
-        right = (config.steps - 1) * stride + span + 1 - left - steps
+        # Fewer steps than a stride are left over, and cutting them would cost a copy.
+        right = jax.core.max_dim((config.steps - 1) * stride + span + 1 - left - steps, 0)
     return lax.conv_general_dilated(
         x,
         kernel,

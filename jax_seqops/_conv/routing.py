@@ -20,7 +20,11 @@ class WideDense(Dense):
             return super().cross(x, steps, **options)
         if options["transposed"]:
             near = jax.ShapeDtypeStruct((x.shape[0], steps, self.kernel.shape[1]), x.dtype)
-            return [*jax.linear_transpose(lambda near: reference.convolve(self.config, near, self.kernel), near)(x)]
+            return [
+                *jax.linear_transpose(
+                    lambda near: reference.convolve(self.config, near, self.kernel), near
+                )(x)
+            ]
         y, bias = reference.convolve(self.config, x, self.kernel), options.get("bias")
         return [y if bias is None else y + bias.astype(y.dtype)[None, None]]
 
@@ -31,7 +35,11 @@ class StreamingStep(Depthwise):
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         if options["transposed"]:
             return super().cross(x, steps, **options)
-        taps, dilation, bias = self.kernel.astype(jnp.float32), self.config.dilation, options.get("bias")
+        taps, dilation, bias = (
+            self.kernel.astype(jnp.float32),
+            self.config.dilation,
+            options.get("bias"),
+        )
         x = numerics.pad_axis(x, 1, max(x.shape[1], steps + (taps.shape[0] - 1) * dilation))
         y: Any = 0 if bias is None else bias.astype(jnp.float32)[None, None]
         for k in range(taps.shape[0]):
@@ -48,6 +56,10 @@ def route(ours: Kernels) -> Kernels:
         return ours
     if isinstance(ours, Depthwise):
         short = isinstance(config.steps, int) and config.steps <= _MOST_STEPS and taps <= 8
-        return StreamingStep(**vars(ours)) if short and (config.stride, config.padding) == (1, 0) else ours
+        return (
+            StreamingStep(**vars(ours))
+            if short and (config.stride, config.padding) == (1, 0)
+            else ours
+        )
     wide = config.groups == config.dilation == 1 and near >= _LEAST_INPUTS and far >= _WIDE
     return WideDense(**vars(ours)) if wide and not config.exact else ours

@@ -87,7 +87,7 @@ def to_int32(array: jax.Array | np.ndarray) -> Any:
     """Narrows without wrapping: a value that does not fit becomes -1, which is never valid."""
     if np.iinfo(array.dtype).max <= np.iinfo(np.int32).max:
         return array.astype(np.int32)
-    where = np.where if isinstance(array, np.ndarray) else jnp.where
+    where: Any = np.where if isinstance(array, np.ndarray) else jnp.where
     fits = (array >= 0) & (array <= np.iinfo(np.int32).max)
     return where(fits, array.astype(np.int32), np.int32(-1))
 

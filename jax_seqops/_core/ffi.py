@@ -148,7 +148,7 @@ def _lower(
     extra = {}
     if partition:
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": "2"})
-        if jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+        if jax.config.jax_use_shardy_partitioner:
             rule = _sharding_rule(ctx.avals_in, ctx.avals_out)
             extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(rule)
     lowering = jax.ffi.ffi_lowering(

@@ -138,8 +138,8 @@ class Fold:
         spec = tuple(sharding.spec)
         if not any(spec[at : at + count]):
             return x.reshape(shape)
-        spec = jax.P(*spec[:at], *axes, *spec[at + count :])
-        return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
+        changed = jax.P(*spec[:at], *axes, *spec[at + count :])
+        return lax.reshape(x, shape, out_sharding=sharding.update(spec=changed))
 
     def merge(self, x: jax.Array) -> jax.Array:
         x = jnp.swapaxes(x, self._at, self._at + 1) if self._swap else x

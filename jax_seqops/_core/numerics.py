@@ -14,7 +14,7 @@ _BEYOND_TF32 = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 def wants_exact(precision: lax.PrecisionLike) -> bool:
     """Whether `precision`, or else the ambient default, asks for more than TF32."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        precision = jax.config.jax_default_matmul_precision
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return any(map(wants_exact, precision))
     if isinstance(precision, lax.DotAlgorithmPreset):

@@ -172,7 +172,9 @@ class Primitive:
         if failure:
             _warn_once(failure)
         explicit = any(any(aval.sharding.spec) for aval in ctx.avals_in)
-        launcher = Launcher(1 if explicit else _device_count(ctx), call.overrides, call.require_cuda)
+        launcher = Launcher(
+            1 if explicit else _device_count(ctx), call.overrides, call.require_cuda
+        )
 
         def one_group(arrays: Arrays) -> Arrays:
             if on_cuda and not failure and not call.use_reference:

@@ -74,7 +74,9 @@ def _check_labels(inputs: _Inputs, labels: Any, lengths: Any) -> dict[str, Any]:
             )
     else:
         inputs.require(valid)
-        inputs.require(~jnp.any(wrong if counts is None else wrong & numerics.within(counts, width), 1))
+        inputs.require(
+            ~jnp.any(wrong if counts is None else wrong & numerics.within(counts, width), 1)
+        )
     if counts is None:
         counts = jnp.full(inputs.x.shape[:1], width, jnp.int32)
     frames = inputs.frames
@@ -181,6 +183,8 @@ def ctc_greedy_decode(
     inputs = _check_logits(logits, logit_lengths, blank, time_major)
     best = lax.argmax(inputs.x, 2, jnp.int32)
     previous = jnp.pad(best, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
-    kept = (best != inputs.blank) & (best != previous) & numerics.within(inputs.frames, best.shape[1])
+    kept = (
+        (best != inputs.blank) & (best != previous) & numerics.within(inputs.frames, best.shape[1])
+    )
     _, tokens = lax.sort((~kept, jnp.where(kept, best, -1)), is_stable=True)
     return inputs.result(tokens), inputs.result(kept.sum(1, dtype=jnp.int32))

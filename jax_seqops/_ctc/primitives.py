@@ -36,7 +36,9 @@ def _scratch(operands: Arrays) -> list[Result | None]:
     return [_floats(frames, labels + 1), None if one_strip else _floats(8 * frames)]
 
 
-def _forward(config: Config, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
+def _forward(
+    config: Config, launch: Launcher, operands: Arrays, save: bool
+) -> tuple[Arrays, Arrays]:
     wanted = _saved(config, operands) if save else {}
     _, _, loss, *saved = launch(
         "ctc_forward",

@@ -61,7 +61,11 @@ class _Lattice:
         emissions = _gather(_log_softmax(x) if config.apply_softmax else x, self.classes)
         # The last pair never has a label, so its class is the blank.
         emissions = emissions.swapaxes(0, 1)
-        self.steps = emissions[..., -1:], emissions, numerics.within(frames, x.shape[1]).T[..., None]
+        self.steps = (
+            emissions[..., -1:],
+            emissions,
+            numerics.within(frames, x.shape[1]).T[..., None],
+        )
         self.zeros = layout.zeros_beside(x, self.classes.shape, x.dtype)
         self.is_last = self.has_blank & ~self.has_label
 

@@ -17,7 +17,7 @@ from jax_seqops._dropout.primitives import dropout_op
 
 def check_rate(name: str, rate: Any) -> float | jax.Array:
     """A known rate as a float in `[0, 1]`, or a traced one as a scalar without a gradient."""
-    array = rate if checks.is_traced(rate) else np.asarray(rate)
+    array: Any = rate if checks.is_traced(rate) else np.asarray(rate)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"{name} is {rate!r}; expected a number from 0 to 1")
     checks.shape(name, array, (), "a scalar")
@@ -60,13 +60,16 @@ def _mask_shape(shape: tuple[int, ...], broadcast_dims: Sequence[int]) -> tuple[
     return tuple(sizes)
 
 
-def _drop(x: jax.Array, implementation: checks.Implementation, **operands: jax.Array) -> jax.Array:
+def _drop(x: jax.Array, implementation: checks.Implementation, **operands: Any) -> jax.Array:
     rows, columns = (x.shape[0] if x.ndim else 1), math.prod(x.shape[1:])
     checks.size_limit("the first axis of x", rows, 2**32)
     checks.size_limit("the product of the other axes of x", columns, 2**32)
     if any(jax.typeof(x).sharding.spec[1:]):
         if implementation == "cuda":
-            raise ValueError('implementation="cuda" has no kernel for x sharded beyond its first axis; expected None or "xla"')
+            raise ValueError(
+                'implementation="cuda" has no kernel for x sharded beyond its first axis; '
+                'expected None or "xla"'
+            )
         return reference.dropout_in_place(x, **operands)
     row = jnp.arange(rows, dtype=jnp.uint32)
     y = dropout_op(None, implementation, x=x.reshape(rows, columns), row=row, **operands)["y"]

@@ -1,5 +1,7 @@
 """The dropout op: its results and its CUDA path."""
 
+from jax import Array
+
 from jax_seqops._core.ffi import Launcher, Shared
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
@@ -10,7 +12,11 @@ _SHARED = ("key", "threshold", "scale")
 
 def _forward(config: None, launch: Launcher, operands: Arrays, save: bool) -> tuple[Arrays, Arrays]:
     x = operands["x"]
-    inputs = [x, operands["row"], *(Shared(operands[name]) for name in _SHARED)]
+    inputs: list[Array | Shared] = [
+        x,
+        operands["row"],
+        *(Shared(operands[name]) for name in _SHARED),
+    ]
     (y,) = launch("dropout", inputs, [Result(x.shape[1:], x.dtype)], {})
     return {"y": y}, {}
 

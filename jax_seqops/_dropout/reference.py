@@ -25,7 +25,7 @@ _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 def _high_word(a: jax.Array, b: np.uint32) -> jax.Array:
     """Of the 64-bit product. `lax.mulhi` does not survive XLA's partitioner."""
-    (a0, a1), (b0, b1) = ((x & _LOW_HALF, x >> _HALF) for x in (a, b))
+    a0, a1, b0, b1 = a & _LOW_HALF, a >> _HALF, b & _LOW_HALF, b >> _HALF
     middle = a1 * b0 + (a0 * b0 >> _HALF)
     return a1 * b1 + (middle >> _HALF) + (a0 * b1 + (middle & _LOW_HALF) >> _HALF)
 
@@ -82,10 +82,15 @@ def dropout(
     return {"y": scale_kept(x, keep[:, :columns], scale)}
 
 
-def dropout_in_place(x: jax.Array, key: jax.Array, threshold: jax.Array, scale: jax.Array) -> jax.Array:
+def dropout_in_place(
+    x: jax.Array, key: jax.Array, threshold: jax.Array, scale: jax.Array
+) -> jax.Array:
     """The same for `x` of two or more axes, under any sharding, at one block per element."""
     sharding = jax.typeof(x).sharding
-    row, *others = (lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=sharding) for axis in range(x.ndim))
+    row, *others = (
+        lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=sharding)
+        for axis in range(x.ndim)
+    )
     column = zeros = jnp.zeros_like(row)
     for index, size in zip(others, x.shape[1:], strict=True):
         column = column * np.uint32(size) + index

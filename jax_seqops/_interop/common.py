@@ -34,7 +34,9 @@ def required_nonlinearity(cell: Cell, nonlinearity: Nonlinearity | None) -> Nonl
             'nonlinearity is None; expected "tanh" or "relu", which a plain RNN\'s arrays '
             "cannot tell"
         )
-    checks.one_of("nonlinearity", nonlinearity, ("tanh", "relu") if cell == "rnn" else (None, "tanh"))
+    checks.one_of(
+        "nonlinearity", nonlinearity, ("tanh", "relu") if cell == "rnn" else (None, "tanh")
+    )
     return nonlinearity or "tanh"
 
 

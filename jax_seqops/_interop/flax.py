@@ -48,7 +48,10 @@ def _nonlinearity(cell: Any, kind: Cell, given: Nonlinearity | None) -> Nonlinea
     """An NNX cell knows its functions, and must not use any that the kernels lack."""
     if isinstance(cell, Mapping):
         return common.required_nonlinearity(kind, given)
-    if getattr(cell, "residual", False) or getattr(cell, "gate_fn", jax.nn.sigmoid) is not jax.nn.sigmoid:
+    if (
+        getattr(cell, "residual", False)
+        or getattr(cell, "gate_fn", jax.nn.sigmoid) is not jax.nn.sigmoid
+    ):
         raise ValueError("the cell has a residual or its own gate_fn; expected Flax's defaults")
     found: Any = _FUNCTIONS.get(cell.activation_fn)
     if found is None or found != (given or found) or (kind != "rnn" and found != "tanh"):
@@ -57,7 +60,9 @@ def _nonlinearity(cell: Any, kind: Cell, given: Nonlinearity | None) -> Nonlinea
     return found
 
 
-def _direction(cell: Any, given: Nonlinearity | None) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+def _direction(
+    cell: Any, given: Nonlinearity | None
+) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     if isinstance(cell, Mapping):
         cell = cell.get("params", cell)
         cell = cell.get("cell", cell)
@@ -67,11 +72,15 @@ def _direction(cell: Any, given: Nonlinearity | None) -> tuple[dict[str, jax.Arr
             f"the cell is a {type(cell).__name__} without the layers of one; expected an NNX "
             "LSTM, GRU or simple cell, or the parameters of a Linen one"
         )
-    (w_ih, b_ih), (w_hh, b_hh) = (_side(cell, names) for names in _LAYOUTS[counts.index(max(counts))])
+    (w_ih, b_ih), (w_hh, b_hh) = (
+        _side(cell, names) for names in _LAYOUTS[counts.index(max(counts))]
+    )
     kind = _CELLS.get(w_hh.shape[1] / w_hh.shape[0])
     if kind is None:
         counts = sorted(map(len, GATES.values()))
-        raise ValueError(f"the hidden kernel has shape {w_hh.shape}; expected [H, n*H], n in {counts}")
+        raise ValueError(
+            f"the hidden kernel has shape {w_hh.shape}; expected [H, n*H], n in {counts}"
+        )
     static = {"cell": kind, "nonlinearity": _nonlinearity(cell, kind, given)}
     return {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}, static
 

@@ -35,7 +35,8 @@ def from_onnx(
       nonlinearity: `"tanh"` or `"relu"`, required for a plain RNN.
 
     Example:
-      >>> params = so.interop.from_onnx("gru", np.ones((1, 24, 5)), np.ones((1, 24, 8)), linear_before_reset=1)
+      >>> W, R = np.ones((1, 24, 5)), np.ones((1, 24, 8))
+      >>> params = so.interop.from_onnx("gru", W, R, linear_before_reset=1)
     """
     nonlinearity, order = common.required_nonlinearity(cell, nonlinearity), _ORDER[cell]
     if linear_before_reset not in ((0, 1) if cell == "gru" else (None,)):

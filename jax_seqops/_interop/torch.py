@@ -19,7 +19,9 @@ _NAMES = {
     "b_hh": "bias_hh",
     "w_proj": "weight_hr",
 }
-_KEY = re.compile(rf"(?P<prefix>.*?)(?:{'|'.join(_NAMES.values())})(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?")
+_KEY = re.compile(
+    rf"(?P<prefix>.*?)(?:{'|'.join(_NAMES.values())})(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?"
+)
 _CELLS: dict[int, Cell] = {4: "lstm", 3: "gru", 1: "rnn"}
 
 
@@ -55,12 +57,14 @@ def from_torch(
       nonlinearity: `"tanh"` or `"relu"`, required for a plain RNN.
 
     Example:
-      >>> checkpoint = {"module.gru.weight_ih_l0": np.ones((24, 5)), "module.gru.weight_hh_l0": np.ones((24, 8))}
+      >>> checkpoint = {"gru.weight_ih_l0": np.ones((24, 5)), "gru.weight_hh_l0": np.ones((24, 8))}
       >>> so.interop.from_torch(checkpoint)[0].cell
       'gru'
     """
     if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict is a {type(state_dict).__name__}; expected module.state_dict()")
+        raise TypeError(
+            f"state_dict is a {type(state_dict).__name__}; expected module.state_dict()"
+        )
     keys = _find_module(state_dict, prefix)
     path, is_cell = keys[0]["prefix"], all(key["layer"] is None for key in keys)
 
@@ -133,5 +137,7 @@ def to_torch(params: Sequence[RNNWeights]) -> dict[str, np.ndarray]:
         for d in range(layer.directions):
             for field, array in fields.items():
                 dtype = np.float32 if array.dtype == jnp.bfloat16 else array.dtype
-                arrays[_NAMES[field] + _suffix(index, d)] = np.asarray(array)[d].T.astype(dtype, "C")
+                arrays[_NAMES[field] + _suffix(index, d)] = np.asarray(array)[d].T.astype(
+                    dtype, "C"
+                )
     return arrays

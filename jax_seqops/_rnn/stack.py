@@ -14,8 +14,14 @@ from jax_seqops._dropout.api import check_key, check_rate, dropout
 from jax_seqops._rnn.primitives import layer_op
 from jax_seqops._rnn.projection import projected_layer
 from jax_seqops._rnn.reference import Config
-from jax_seqops._rnn.weights import ARRAY_FIELDS, Cell, Params, RNNWeights, check_params
-from jax_seqops._rnn.weights import state_shapes
+from jax_seqops._rnn.weights import (
+    ARRAY_FIELDS,
+    Cell,
+    Params,
+    RNNWeights,
+    check_params,
+    state_shapes,
+)
 
 
 def _check_state(params: Params, state: Any, batch: tuple[int, ...]) -> Arrays:
