@@ -2,8 +2,9 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling and tuning XLA's own products would take most of the suite's time on a GPU.
-QUICK = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-os.environ["XLA_FLAGS"] = QUICK + os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = (
+    f"--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false {os.getenv('XLA_FLAGS', '')}"
+)
 
 import jax
 import pytest

@@ -11,15 +11,15 @@ namespace {
 // In cycles, or as factors, fitted by least squares to the times of thousands of plans on an H100.
 // Arrays go by pass (forward, backward), and then by home.
 constexpr struct {
-  float product = 13.3, lone_warp = 0.592, exact_product = 6.19;
-  float spilled_piece = 64, operand_load = 2.19, emitted_piece = 8.4, late_pass = 396;
-  float turn[2][3] = {{181, 180, 696}, {179, 253, 593}};
-  float source[2] = {5.45, 4.97}, urgent_gate[2] = {9.8, 0.442}, send = 3.96, exact_cell = 2.42;
-  float idle_cell[2] = {515, 4.22}, idle_gate[2] = {1.05, 83.8}, shared_scheduler = 0.482;
-  float latency[2][3] = {{202, 429, 1790}, {430, 502, 2590}};
-  float kilobyte[2][3] = {{1.09, 43.2, 11.8}, {1.74, 29.2, 50.3}};
-  float batch_of_packets = 415, busy_kilobyte = 2.83, global_kilobyte = 0.996;
-  float block[3] = {1, 6.84, 6.46}, warp[2] = {3.3, 1.79};
+  float product = 13.1, lone_warp = 0.582, exact_product = 5.91;
+  float spilled_piece = 59.7, operand_load = 1.85, emitted_piece = 8.46, late_pass = 428;
+  float turn[2][3] = {{188, 184, 714}, {178, 253, 614}};
+  float source[2] = {5.95, 4.14}, urgent_gate[2] = {9.3, 0.336}, send = 6.52, exact_cell = 2.29;
+  float idle_cell[2] = {499, 3.04}, idle_gate[2] = {0.85, 83.8}, shared_scheduler = 0.535;
+  float latency[2][3] = {{245, 439, 975}, {430, 517, 2140}};
+  float kilobyte[2][3] = {{1.15, 54.7, 9.56}, {2.53, 36.3, 67.4}};
+  float batch_of_packets = 447, busy_kilobyte = 2.05, global_kilobyte = 0.989;
+  float block[3] = {1, 6.14, 17.3}, warp[2] = {2.06, 0.663};
 } kCost;
 
 float product_cycles(const Plan& plan, bool exact) {
