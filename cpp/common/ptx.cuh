@@ -158,17 +158,11 @@ __device__ inline uint4 load_matrices_transposed(uint32_t address) {
 
 // Global memory
 
-// Starts copying 16 bytes to shared memory. Writes zeros instead unless `real`.
-template <bool kThroughL1 = false>
+// Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
 __device__ inline void copy_async(uint32_t to, const void* from, bool real = true) {
-  const int bytes = real ? 16 : 0;
-  if constexpr (kThroughL1) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -12,8 +12,7 @@
 namespace seqops {
 
 // Sixteen bytes of an operand. Unless they are `real` they are zeros, and `from` is not read.
-// A source with a `constant` other than 0 gives that word in place of what is real. One
-// with kOverlaps reads the same bytes again soon, and goes through L1.
+// A source with a `constant` other than 0 gives that word in place of what is real.
 struct Copy {
   const void* from;
   bool real;
@@ -59,7 +58,7 @@ struct OperandStage {
           continue;
         }
       }
-      ptx::copy_async<Source::kOverlaps>(to, from, real);
+      ptx::copy_async(to, from, real);
     }
     source.next();
   }
@@ -172,9 +171,8 @@ struct TileProduct {
   // The finished tile replaces the stages, as floats [kM][kSumStride].
   static constexpr int kSumStride = kN + 8;
   static constexpr int kSharedBytes = std::max(kStages * kStageBytes, kM * kSumStride * 4);
-  static constexpr int kBlocksAtOnce = kInFlight                                    ? 1
-                                       : kM * kN > 128 * 64 || sizeof(Element) == 4 ? 2
-                                                                                    : 3;
+  static constexpr bool kSmall = kM * kN <= 128 * 64 && sizeof(Element) == 2;
+  static constexpr int kBlocksAtOnce = kInFlight ? 1 : 2 + kSmall;
 
   // Sums over `stages` stages of depth, and returns the tile, visible to the whole block.
   template <class SourceA, class SourceB>
@@ -228,8 +226,6 @@ struct TileProduct {
 template <class Stage, class Element>
 class MatrixSource {
  public:
-  static constexpr bool kOverlaps = false;
-
   __device__ MatrixSource(const Element* matrix, int64_t stride, int first, int extent, int depth,
                           int all_depth, int step = 128 / sizeof(Element))
       : stride_(stride), step_(step) {

@@ -54,9 +54,8 @@ struct Tiling {
 };
 
 // kStarts is for a transposed pass with starts, whose bounds differ from tap to tap.
-template <class Stage, class Element, bool kTransposed, bool kStarts, bool kNarrow>
+template <class Stage, class Element, bool kTransposed, bool kStarts>
 struct WindowSource {
-  static constexpr bool kOverlaps = kNarrow;
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
@@ -96,7 +95,6 @@ struct WindowSource {
 // Transposed, the weights are read along their far channels, so they need no rearranging.
 template <class Stage, class Element>
 struct TransposedWeightSource {
-  static constexpr bool kOverlaps = false;
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
@@ -139,8 +137,7 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   };
 
   const Cursor cursor(Product::A::column(), depth_channels, Product::kDepth);
-  WindowSource<typename Product::A, Element, kTransposed, kStarts, Product::kN == 64> windows{
-      p, walk, cursor};
+  WindowSource<typename Product::A, Element, kTransposed, kStarts> windows{p, walk, cursor};
 #pragma unroll
   for (int copy = 0; copy < Product::A::kCopies; ++copy) {
     const auto [example, q] = place(Product::A::line(copy));

@@ -13,9 +13,8 @@ constexpr uint32_t kOnes = sizeof(Element) == 4              ? 0x3f800000
                                                              : 0x3f803f80;
 
 // One side's elements for the far positions of a stage. No stage spans two examples.
-template <class Stage, class Element, bool kNear, bool kStarts, bool kNarrow = false>
+template <class Stage, class Element, bool kNear, bool kStarts>
 struct PositionSource {
-  static constexpr bool kOverlaps = kNarrow;
   const Problem& p;
   const Element* channel;  // null for a row or column outside the product
   uint32_t constant;
@@ -83,7 +82,7 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   const Element* near =
       static_cast<const Element*>(p.near.data) + band * near_channels + m % near_channels;
   const Element* far = static_cast<const Element*>(p.far.data) + band * columns + n;
-  PositionSource<typename Product::A, Element, true, kStarts, Product::kN == 64> a{
+  PositionSource<typename Product::A, Element, true, kStarts> a{
       p,
       m <= weight_rows ? near : nullptr,
       m == weight_rows ? kOnes<Element> : 0,

@@ -5,7 +5,8 @@
 namespace seqops::conv::toeplitz {
 namespace {
 
-constexpr int kWindowBytes = kWindow * 128, kSharedBytes = 2 * kWindowBytes + kTile * 128;
+constexpr int kStages = 3;
+constexpr int kWindowBytes = kWindow * 128, kSharedBytes = kStages * kWindowBytes + kTile * 128;
 
 template <class Math>
 __global__ __launch_bounds__(kThreads,
@@ -14,22 +15,24 @@ __global__ __launch_bounds__(kThreads,
                                                           int slices) {
   using Element = typename Math::Element;
   extern __shared__ __align__(128) char shared[];
-  const uint32_t windows = ptx::shared_address(shared), staged = windows + 2 * kWindowBytes;
+  const uint32_t windows = ptx::shared_address(shared), staged = windows + kStages * kWindowBytes;
   const Side &read = pass.transposed ? p.far : p.near, &write = pass.transposed ? p.near : p.far;
   const int channels = read.channels, warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4,
             member = threadIdx.x % 4;
   Digits digits{blockIdx.x};
   const int first_channel = digits.take(ceil_div(channels, kChannels)) * kChannels,
             channel = first_channel + 8 * warp;
-  const int slice = digits.take(slices), group = digits.rest,
-            tiles = tile_count(write.steps, p.dilation);
+  const int slice = digits.take(slices), group = digits.rest;
   const int behind = pass.transposed ? (p.taps - 1) * p.dilation - p.padding : p.padding;
-  const int64_t all = int64_t(p.rows) * tiles, begin = all * slice / slices;
-  int64_t row = int64_t(group) * p.rows + begin / tiles;
-  int tile = begin % tiles;
-  fill<kWindow, Element>(windows, read, row, first_channel, tile_start(tile, p.dilation) - behind,
-                         p.dilation);
-  ptx::commit_copies();
+  Walk walk(p, write.steps, group, slice, slices), ahead = walk;
+  const auto fill_next = [&](int stage) {
+    if (ahead.left > 0)
+      fill<kWindow, Element>(windows + stage * kWindowBytes, read, ahead.row, first_channel,
+                             ahead.first() - behind, p.dilation);
+    ptx::commit_copies();
+    ahead.next();
+  };
+  for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
 
   // Row `quad` of a product, in each channel, meets position 4i + member of the window.
   WidePack<Element> taps[2 * kSteps] = {};
@@ -46,54 +49,44 @@ __global__ __launch_bounds__(kThreads,
     load_into(bias, pass.bias + int64_t(group) * channels + channel);
 
 #pragma unroll 1
-  for (int left = all * (slice + 1) / slices - begin, copy = 0; left > 0; --left, copy ^= 1) {
-    const int64_t own_row = row;
-    const int first = tile_start(tile, p.dilation);
-    if (++tile == tiles) tile = 0, ++row;
-    ptx::await_copies<0>();
+  for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
+    ptx::await_copies<kStages - 2>();
     __syncthreads();
-    if (left > 1)
-      fill<kWindow, Element>(windows + (copy ^ 1) * kWindowBytes, read, row, first_channel,
-                             tile_start(tile, p.dilation) - behind, p.dilation);
-    ptx::commit_copies();
+    fill_next((stage + kStages - 1) % kStages);
 
-#pragma unroll 1
-    for (int run = 0; run < kStrip; run += 16) {
-      float sum[2][kPairs][4];
+    float sum[2][kPairs][4];
 #pragma unroll
-      for (int i = 0; i < 8 * kPairs; ++i) sum[i / 16][i / 4 % kPairs][i % 4] = bias[i / 2 % 8];
-      const auto inputs = [&](int i) {
-        return ptx::load_shared<WidePack<Element>>(
-            windows + copy * kWindowBytes + place(quad * kStrip + run + 4 * i + member, warp));
-      };
-      WidePack<Element> b[4] = {{}, {}, inputs(0), inputs(1)};
+    for (int i = 0; i < 8 * kPairs; ++i) sum[i / 16][i / 4 % kPairs][i % 4] = bias[i / 2 % 8];
+    const auto inputs = [&](int i) {
+      return ptx::load_shared<WidePack<Element>>(windows + stage * kWindowBytes +
+                                                 place(quad * kStrip + 4 * i + member, warp));
+    };
+    WidePack<Element> b[4] = {{}, {}, inputs(0), inputs(1)};
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        b[0] = b[2], b[1] = b[3], b[2] = inputs(2 * step + 2), b[3] = inputs(2 * step + 3);
+    for (int step = 0; step < kSteps; ++step) {
+      b[0] = b[2], b[1] = b[3], b[2] = inputs(2 * step + 2), b[3] = inputs(2 * step + 3);
 #pragma unroll
-        for (int pair = 0; pair < kPairs; ++pair) {
-          const uint4 a =
-              ptx::split_halves(taps[2 * step].words[pair], taps[2 * step + 1].words[pair]);
-          Math::mma(sum[0][pair], a, b[0].words[pair], b[1].words[pair]);
-          Math::mma(sum[1][pair], a, b[2].words[pair], b[3].words[pair]);
-        }
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const uint4 a =
+            ptx::split_halves(taps[2 * step].words[pair], taps[2 * step + 1].words[pair]);
+        Math::mma(sum[0][pair], a, b[0].words[pair], b[1].words[pair]);
+        Math::mma(sum[1][pair], a, b[2].words[pair], b[3].words[pair]);
       }
+    }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float values[2 * kPairs];
+    for (int i = 0; i < 4; ++i) {
+      float values[2 * kPairs];
 #pragma unroll
-        for (int c = 0; c < 2 * kPairs; ++c) values[c] = sum[i / 2][c / 2][c % 2 * 2 + i % 2];
-        ptx::store_shared(
-            staged + place((2 * member + i % 2) * kStrip + run + i / 2 * 8 + quad, warp),
-            WidePack<Element>::of(values));
-      }
+      for (int c = 0; c < 2 * kPairs; ++c) values[c] = sum[i / 2][c / 2][c % 2 * 2 + i % 2];
+      ptx::store_shared(staged + place((2 * member + i % 2) * kStrip + i / 2 * 8 + quad, warp),
+                        WidePack<Element>::of(values));
     }
 
     __syncthreads();
-    const int chunk = threadIdx.x % 8, length = write.length(own_row);
+    const int chunk = threadIdx.x % 8, length = write.length(walk.row);
     const int end = first_channel + 8 * chunk < channels ? write.steps : 0;
-    int t = first + threadIdx.x / 8 * p.dilation;
-    int64_t at = (own_row * write.steps + t) * channels + first_channel + 8 * chunk;
+    int t = walk.first() + threadIdx.x / 8 * p.dilation;
+    int64_t at = (walk.row * write.steps + t) * channels + first_channel + 8 * chunk;
 #pragma unroll 2
     for (int line = threadIdx.x / 8; line < kTile && t < end; line += 32) {
       const auto sums = ptx::load_shared<WidePack<Element>>(staged + place(line, chunk));

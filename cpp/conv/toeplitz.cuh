@@ -14,20 +14,17 @@ constexpr int kThreads = 256, kChannels = 64, kPairs = 4;
 // Eight positions and kMostTaps taps span kSteps runs of eight.
 constexpr int kSteps = 5, kMostTaps = 8 * kSteps - 7;
 // A tile is eight strips, which are the columns or the depth of a product.
-constexpr int kStrip = 32, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
+constexpr int kStrip = 16, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
 
 inline bool serves(const Problem& p) {
   return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 &&
-         p.taps <= kMostTaps && p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 4 &&
+         p.taps <= kMostTaps && p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 2 &&
          p.dilation <= 1 << 16 &&
-         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 128 * 1024;
+         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 144 * 1024;
 }
 
 constexpr int tile_count(int positions, int dilation) {
   return std::min(dilation, positions) * ceil_div(ceil_div(positions, dilation), kTile);
-}
-constexpr int tile_start(int tile, int dilation) {
-  return tile / dilation * dilation * kTile + tile % dilation;
 }
 
 // Where a line's 16 bytes for `warp` lie. A quarter of a warp reads four neighbouring lines of two
@@ -54,17 +51,23 @@ __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int firs
   }
 }
 
-// Brings the same lines into L2.
-template <int kLines, class Element>
-__device__ inline void prefetch(const Side& side, int64_t row, int first_channel, int first,
-                                int dilation) {
-  for (int line = threadIdx.x; line < kLines; line += kThreads) {
-    const uint32_t position = first + line * dilation;
-    if (position < side.steps)
-      ptx::prefetch_to_l2(static_cast<const Element*>(side.data) +
-                          (row * side.steps + position) * side.channels + first_channel);
+// A block's walk through its slice of all examples' tiles.
+struct Walk {
+  int64_t row;
+  int tile, tiles, left, dilation;
+
+  __device__ Walk(const Problem& p, int positions, int group, int slice, int slices)
+      : tiles(tile_count(positions, p.dilation)), dilation(p.dilation) {
+    const int64_t all = int64_t(p.rows) * tiles, share = ceil_div(all, slices),
+                  begin = share * slice;
+    row = int64_t(group) * p.rows + begin / tiles, tile = begin % tiles;
+    left = std::min(share, all - begin);
   }
-}
+  __device__ int first() const { return tile / dilation * dilation * kTile + tile % dilation; }
+  __device__ void next() {
+    if (--left, ++tile == tiles) tile = 0, ++row;
+  }
+};
 
 void run(const Problem& problem, const Pass& pass, cudaStream_t stream);
 void weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);

@@ -89,8 +89,8 @@ __global__ __launch_bounds__(Product::kThreads,
                                                       int step) {
   using Strand = ForwardStrand<Math, Cell, kStrand>;
   constexpr int kUnits = tile_units(Cell::kGates), kStrands = kUnits / kStrand;
-  constexpr int kOwn = ceil_div(Product::kM * kStrands, Product::kThreads),
-                kEarly = Math::kExact ? 1 : std::min(kOwn, 4);
+  constexpr int kOwn = ceil_div(Product::kM * kStrands, Product::kThreads);
+  constexpr int kAtOnce = Math::kExact ? 1 : std::min(kOwn, 4);
   Digits digits{blockIdx.x};
   const int first_row = digits.take(ceil_div(p.rows, Product::kM)) * Product::kM;
   const int first_unit = digits.take(ceil_div(p.units, kUnits)) * kUnits, layer = digits.rest;
@@ -122,18 +122,19 @@ __global__ __launch_bounds__(Product::kThreads,
   };
 
   ptx::follow_previous_kernel();
-  with_array(std::make_integer_sequence<int, kEarly>{}, load, [&](Loaded(&early)[kEarly]) {
-    const float* tile = step < 0 ? nullptr
-                                 : multiply<Product>(p, buffers, step, layer, first_row,
-                                                     first_unit * Cell::kGates, 0);
-#pragma unroll
-    for (Loaded& loaded : early) advance(loaded, tile);
+  const float* tile = nullptr;
 #pragma unroll 1
-    for (int own = kEarly; own < kOwn; ++own) {
-      Loaded loaded = load(own);
-      advance(loaded, tile);
-    }
-  });
+  for (int first = 0; first < kOwn; first += kAtOnce) {
+    with_array(
+        std::make_integer_sequence<int, kAtOnce>{}, [&](int i) { return load(first + i); },
+        [&](Loaded(&batch)[kAtOnce]) {
+          if (first == 0 && step >= 0)
+            tile =
+                multiply<Product>(p, buffers, step, layer, first_row, first_unit * Cell::kGates, 0);
+#pragma unroll
+          for (Loaded& loaded : batch) advance(loaded, tile);
+        });
+  }
 }
 
 template <class Product>
@@ -168,10 +169,10 @@ __global__ __launch_bounds__(kCellThreads) void streamed_backward_cells(
       (digits.take(ceil_div(p.units, kCellThreads * kStrand)) * kCellThreads + threadIdx.x) *
       kStrand;
   const int row = digits.take(p.rows), layer = digits.rest;
-  ptx::follow_previous_kernel();
   if (unit >= p.units) return;
   BackwardStrand<Math, Cell, kStrand> strand(p, layer, row, unit);
-  const auto in = strand.fetch(p, max(step, 0));
+  const auto ready = strand.prepare(p, strand.fetch(p, max(step, 0)));
+  ptx::follow_previous_kernel();
   if (step == p.steps - 1) {
     strand.start(p);
   } else {
@@ -195,7 +196,7 @@ __global__ __launch_bounds__(kCellThreads) void streamed_backward_cells(
     return strand.finish(p);
   }
   strand.prefetch(p, max(step - 1, 0));
-  const auto out = strand.retreat(step, strand.prepare(p, in));
+  const auto out = strand.retreat(step, ready);
 #pragma unroll
   for (int g = 0; g < Cell::kGates; ++g) {
     float sides[kStrand];

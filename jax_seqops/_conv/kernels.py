@@ -154,11 +154,10 @@ class Depthwise(Kernels):
 
     def _sum(self, near: jax.Array, far: jax.Array, fused: bool) -> tuple[Any, ...]:
         taps, _, channels = self.kernel.shape
-        tiles = (
-            math.ceil(channels / 64)
-            if taps > 8
-            else math.ceil(channels / 256) * math.ceil(taps / 4)
-        )
+        # Blocks per slice. One of the tensor-core kernel's fills an SM, and so counts twice.
+        tiles = math.ceil(channels / 256) * math.ceil(taps / 4)
+        if taps > 8:
+            tiles = math.ceil(channels / 64) * (4 // near.dtype.itemsize)
         results = [
             _partial_sums(far, taps, tiles, 128),
             Result(near.shape[1:], near.dtype) if fused else None,
