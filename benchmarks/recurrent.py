@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import jax_seqops as so
-from benchmarks.contenders import OURS, Contender, Data, Jitted, Label, Torch, normal, torch
+from benchmarks.contenders import DTYPES, OURS, Contender, Data, Jitted, Label, Torch, normal, torch
 from jax_seqops._core.overrides import override
 
 
@@ -83,6 +83,8 @@ class Recurrent:
     clusters: bool = True
     precision: str = "default"
     peers: tuple[str, ...] = ("cudnn", "scan")
+    dtypes: tuple[str, ...] = DTYPES
+    """Of the JAX contenders, which are slow to compile. cuDNN runs in all."""
 
     def describe(self) -> str:
         kind = f"{self.layers} x {'Bi' * self.bidirectional}{self.cell.upper()}"
@@ -148,15 +150,15 @@ class Recurrent:
         return lambda x: module.train(t.is_grad_enabled())(x)[0], list(module.parameters())
 
     def contenders(self, dtype: str, mode: str) -> Iterator[Contender]:
-        if self.precision == "highest" and dtype != "float32":
-            return
         swap = (-3, -2)
-        ours = self._wrap(functools.partial(self._ours, time_major=self.time_major), self.precision)
-        yield Jitted(Label(OURS, "", dtype, mode), ours, swap if self.time_major else None)
         if "cudnn" in self.peers:
             for variant in ("eager", "graph"):
                 build = functools.partial(self._cudnn, dtype)
                 yield Torch(Label("cudnn", variant, dtype, mode), build, swap, variant == "graph")
+        if dtype not in self.dtypes:
+            return
+        ours = self._wrap(functools.partial(self._ours, time_major=self.time_major), self.precision)
+        yield Jitted(Label(OURS, "", dtype, mode), ours, swap if self.time_major else None)
         if "scan" in self.peers:
             for unroll in (1, 8):
                 scan = self._wrap(functools.partial(_scan, unroll=unroll), self.precision)
@@ -182,11 +184,21 @@ MAIN = [
 
 def _like(name: str, change: str, **changes: Any) -> Recurrent:
     case = next(case for case in MAIN if case.name == name)
-    return dataclasses.replace(case, name=f"{name}-{change}", **changes)
+    return dataclasses.replace(case, name=f"{name}-{change}", **{"dtypes": DTYPES[:1]} | changes)
 
 
 def _size(hidden: int, batch: int) -> Recurrent:
-    return Recurrent(f"h{hidden}-b{batch}", "lstm", 1, 256, batch, hidden, hidden, peers=("scan",))
+    return Recurrent(
+        f"h{hidden}-b{batch}",
+        "lstm",
+        1,
+        256,
+        batch,
+        hidden,
+        hidden,
+        peers=("scan",),
+        dtypes=DTYPES[:1],
+    )
 
 
 OPTIONS = [
@@ -196,7 +208,10 @@ OPTIONS = [
     _like("long", "projection", projection=128, peers=("cudnn",)),
     _like("long", "no-clusters", clusters=False, peers=("cudnn",)),
     _like("long", "ten-times", steps=20_000, peers=()),
-    *(_like(n, "highest", precision="highest", peers=("scan",)) for n in ("rl", "long", "speech")),
+    *(
+        _like(n, "highest", precision="highest", peers=("scan",), dtypes=("float32",))
+        for n in ("rl", "long", "speech")
+    ),
     Recurrent("ensemble", "gru", 1, 128, 8, 128, 128, members=32, peers=("scan",)),
     Recurrent("one-step", "lstm", 1, 1, 256, 128, 128, peers=("flax",)),
 ]

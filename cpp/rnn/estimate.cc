@@ -11,15 +11,15 @@ namespace {
 // In cycles, or as factors, fitted by least squares to the times of thousands of plans on an H100.
 // Arrays go by pass (forward, backward), and then by home.
 constexpr struct {
-  float product = 13.1, lone_warp = 0.582, exact_product = 5.91;
-  float spilled_piece = 59.7, operand_load = 1.85, emitted_piece = 8.46, late_pass = 428;
-  float turn[2][3] = {{188, 184, 714}, {178, 253, 614}};
-  float source[2] = {5.95, 4.14}, urgent_gate[2] = {9.3, 0.336}, send = 6.52, exact_cell = 2.29;
-  float idle_cell[2] = {499, 3.04}, idle_gate[2] = {0.85, 83.8}, shared_scheduler = 0.535;
-  float latency[2][3] = {{245, 439, 975}, {430, 517, 2140}};
-  float kilobyte[2][3] = {{1.15, 54.7, 9.56}, {2.53, 36.3, 67.4}};
-  float batch_of_packets = 447, busy_kilobyte = 2.05, global_kilobyte = 0.989;
-  float block[3] = {1, 6.14, 17.3}, warp[2] = {2.06, 0.663};
+  float product = 13.1, lone_warp = 0.587, exact_product = 5.79;
+  float spilled_piece = 59.5, operand_load = 1.89, emitted_piece = 8.17, late_pass = 434;
+  float turn[2][3] = {{188, 183, 698}, {178, 253, 616}};
+  float source[2] = {6.05, 4.17}, urgent_gate[2] = {9.35, 0.285}, send = 6.33, exact_cell = 2.3;
+  float idle_cell[2] = {499, 2.25}, idle_gate[2] = {0.678, 83.7}, shared_scheduler = 0.536;
+  float latency[2][3] = {{246, 439, 992}, {429, 518, 2140}};
+  float kilobyte[2][3] = {{1.24, 54.8, 10.2}, {6.58, 36.7, 67.8}};
+  float batch_of_packets = 447, busy_kilobyte = 2.04, global_kilobyte = 0.988;
+  float block[3] = {1.01, 6.1, 17.3}, warp[2] = {1.89, 0.378};
 } kCost;
 
 float product_cycles(const Plan& plan, bool exact) {

@@ -20,8 +20,7 @@ bool divide_product(Plan& plan, const Shape& shape) {
   plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxProductWarps / plan.slices));
   plan.chunks = std::max(held.chunks, ceil_div(depth, plan.slices));
   plan.product_warps = ceil_div(stacks, plan.passes) * plan.slices;
-  const bool wasteful = (plan.slices - 1) * plan.chunks >= depth || plan.passes > stacks ||
-                        3 * plan.slices * plan.chunks > 4 * depth;
+  const bool wasteful = plan.passes > stacks || 3 * plan.slices * plan.chunks > 4 * depth;
   return !wasteful && held.spills == (plan.spilled_slots() > 0);
 }
 
