@@ -8,7 +8,7 @@ import pathlib
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -85,6 +85,20 @@ def select(arguments: argparse.Namespace, done: dict[str, Any]) -> list[Trial]:
     return trials
 
 
+def compiled(trials: list[Trial]) -> Iterator[Trial]:
+    """Compiles enough of `trials` at a time to fill all cores, and none while one is timed."""
+    cores = os.cpu_count() or 1
+    while trials:
+        batch = [trials.pop(0)]
+        while trials and sum(len(trial.to_compile()) for trial in batch) < 2 * cores:
+            batch.append(trials.pop(0))
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(Trial.load, batch))
+            for job in [pool.submit(c.compile, t.data) for t in batch for c in t.to_compile()]:
+                job.result()
+        yield from batch
+
+
 def main() -> None:
     arguments = parse_arguments()
     if jax.default_backend() != "gpu":
@@ -93,28 +107,13 @@ def main() -> None:
     results = json.loads(output.read_text()) if arguments.resume and output.exists() else {}
     trials, measured_on = select(arguments, results), environment(arguments.commit)
 
-    start = time.perf_counter()
-
-    def report(done: str) -> None:
-        print(f"{time.perf_counter() - start:.0f} s: {done}", file=sys.stderr)
-
-    # Compiling takes most of the time, and must be over before anything is timed.
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(Trial.load, trials))
-        jobs = [pool.submit(c.compile, trial.data) for trial in trials for c in trial.to_compile()]
-        for job in jobs:
-            job.result()
-
-    report(f"compiled {len(jobs)} contenders")
-
-    measured_on |= timing.ceilings()
     output.parent.mkdir(parents=True, exist_ok=True)
-    while trials:
-        trial = trials.pop(0)
+    start, measured_on = time.perf_counter(), measured_on | timing.ceilings()
+    for trial in compiled(trials):
         name = f"{trial.suite}/{trial.case.name}"
         results[name] = measured_on | trial.facts() | {"rows": trial.run(arguments.kernels)}
         output.write_text(json.dumps(results, indent=1))
-        report(name)
+        print(f"{time.perf_counter() - start:.0f} s: {name}", file=sys.stderr)
     print(tables.overview(results))
     if any(r["library"] == OURS and "failure" in r for c in results.values() for r in c["rows"]):
         raise SystemExit("some of our results failed")

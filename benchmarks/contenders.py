@@ -95,7 +95,10 @@ class Jitted:
         shapes = jax.eval_shape(lambda: self._arguments(data))
         start = time.perf_counter()
         self._compiled = jax.jit(lambda *args: self._step(*args)).lower(*shapes).compile()
-        self._seconds = time.perf_counter() - start
+        # With a persistent cache, this would time a lookup.
+        self._seconds = (
+            None if jax.config.jax_compilation_cache_dir else time.perf_counter() - start
+        )
 
     def ready(self, data: Data) -> Ready:
         call = functools.partial(self._compiled, *self._arguments(data))

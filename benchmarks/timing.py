@@ -32,6 +32,7 @@ def wall_ms(ready: Ready) -> float:
     return 1e3 * statistics.median(_seconds_per_call(ready, calls) for _ in range(_REPEATS))
 
 
+@functools.cache
 def ceilings() -> dict[str, float]:
     """The card's bandwidth in a large copy, and its rate in a large bfloat16 product."""
     size = 8192

@@ -37,9 +37,9 @@ nb::dict describe_plan(std::string_view cell, int format, bool backward, std::ar
   SEQOPS_FIELD(tiles)
   SEQOPS_FIELD(rows)
   SEQOPS_FIELD(strand)
-  SEQOPS_FIELD(product_warps) SEQOPS_FIELD(holding) SEQOPS_FIELD(slices)
-      SEQOPS_FIELD(teams_per_layer) SEQOPS_FIELD(teams_at_once) SEQOPS_FIELD(shared_bytes)
-          SEQOPS_FIELD(cycles) return described;
+  SEQOPS_FIELD(product_warps)
+  SEQOPS_FIELD(holding) SEQOPS_FIELD(slices) SEQOPS_FIELD(teams_per_layer)
+      SEQOPS_FIELD(teams_at_once) SEQOPS_FIELD(shared_bytes) SEQOPS_FIELD(cycles) return described;
 }
 
 }  // namespace
