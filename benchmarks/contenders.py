@@ -42,6 +42,7 @@ class Ready:
     peak_bytes: int | None
     """Of results and scratch space, without the inputs."""
     compile_seconds: float | None = None
+    profiled: bool = True
 
 
 class Contender(Protocol):
@@ -134,6 +135,7 @@ class Torch:
     build: Callable[[Any], tuple[Callable[[Any], Any], list[Any]]]
     swap: tuple[int, int] | None = None
     graph: bool = False
+    """Never profiled, as that may lose the CUDA context. Eager runs the same kernels."""
     contiguous: bool = True
     """False keeps our order in memory under the swapped axes."""
 
@@ -184,4 +186,4 @@ class Torch:
             t.cuda.synchronize()
             return [jnp.from_dlpack(tensor) for tensor in tensors]
 
-        return Ready(call, lambda _: t.cuda.synchronize(), results, peak)
+        return Ready(call, lambda _: t.cuda.synchronize(), results, peak, profiled=not self.graph)

@@ -82,7 +82,7 @@ class Trial:
             profiled = [
                 (row, ready)
                 for row, ready in timed
-                if by_gpu or (show_kernels and row["library"] == OURS)
+                if ready.profiled and (by_gpu or (show_kernels and row["library"] == OURS))
             ]
             summaries = timing.gpu_ms([ready for _, ready in profiled]) if profiled else []
             for (row, _), (busy, kernels) in zip(profiled, summaries, strict=True):

@@ -9,6 +9,7 @@ import textwrap
 from typing import Any
 
 from benchmarks import chart
+from benchmarks.__main__ import SUITES
 from benchmarks.contenders import DTYPES, OURS
 from benchmarks.tables import Match, Results, markdown, match, milliseconds, peer_name, time_cell
 
@@ -26,15 +27,13 @@ def _ratio(found: Match | None) -> str:
     return f"{found.ratio:.2f}" if found and found.peers else ""
 
 
-def _costs(found: Match | None) -> list[str]:
-    """Our memory and the best peer's, and our compile time."""
-    if not found:
-        return ["", ""]
-    rows = [found.ours, *found.peers[:1]]
-    return [
-        " / ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in rows),
-        f"{found.ours['compile_seconds']:.1f}",
-    ]
+def _memory(found: Match | None) -> str:
+    rows = [found.ours, *found.peers[:1]] if found else []
+    return " / ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in rows)
+
+
+def _compile_time(found: Match | None) -> str:
+    return f"{found.ours['compile_seconds']:.1f}" if found and found.ours["compile_seconds"] else ""
 
 
 def _share(case: dict[str, Any], forward: Match | None) -> str:
@@ -49,80 +48,88 @@ def _share(case: dict[str, Any], forward: Match | None) -> str:
     return f"{shares[nearer]:.0%} of {'bandwidth' if nearer == 'bytes' else 'matrix rate'}"
 
 
-def _table(cases: Results, dtypes: tuple[str, ...] = DTYPES) -> str:
-    shares, lines = any("least_bytes" in case for case in cases.values()), []
+def _table(cases: Results) -> str:
+    """Leaves out the columns that are empty."""
+    lines = []
     for name, case in cases.items():
         kinds = {(r["dtype"], r["variant"]): None for r in case["rows"] if r["library"] == OURS}
-        for dtype, variant in (kind for kind in kinds if kind[0] in dtypes):
+        for dtype, variant in kinds:
             forward, train = (match(case, dtype, mode, variant) for mode in MODES)
-            line = [f"{name} {variant}".strip(), dtype]
-            for found in (forward, train):
-                line += [time_cell(found.ours) if found else "", _ratio(found)]
-            last = train or forward
-            best = last.peers[0] if last and last.peers else None
-            line += [f"{peer_name(best)}: {time_cell(best)}" if best else "", *_costs(train)]
-            lines.append(line + [_share(case, forward)] * shares)
-    header = [
-        "Case",
-        "dtype",
-        "Forward",
-        "Ratio",
-        "Train",
-        "Ratio",
-        "Best peer",
-        "MB, ours / peer",
-        "Compile, s",
+            best = next(
+                (found.peers[0] for found in (train, forward) if found and found.peers), None
+            )
+            lines.append(
+                {
+                    "Case": f"{name} {variant}".strip(),
+                    "dtype": dtype,
+                    "Forward": time_cell(forward.ours) if forward else "",
+                    "Forward ratio": _ratio(forward),
+                    "Train": time_cell(train.ours) if train else "",
+                    "Train ratio": _ratio(train),
+                    "Best peer": f"{peer_name(best)}: {time_cell(best)}" if best else "",
+                    "MB, ours / peer": _memory(train),
+                    "Compile, s": _compile_time(train),
+                    "Share": _share(case, forward),
+                }
+            )
+    header = [column for column in lines[0] if any(line[column] for line in lines)]
+    return markdown(header, ([line[column] for column in header] for line in lines))
+
+
+def _means(cases: Results) -> str:
+    def mean(dtype: str, mode: str) -> str:
+        matches = [match(case, dtype, mode) for case in cases.values()]
+        ratios = [found.ratio for found in matches if found and found.peers]
+        return f"{statistics.geometric_mean(ratios):.2f}" if len(ratios) == len(cases) else ""
+
+    lines = ([dtype, *(mean(dtype, mode) for mode in MODES)] for dtype in DTYPES)
+    return markdown(["Geometric mean of the ratios", "Forward", "Train"], lines)
+
+
+def _section(results: Results, suite: str) -> str:
+    """Names the cases that are missing, and gives a mean only if none is."""
+    cases = _suite(results, suite)
+    missing = [case.name for case in SUITES[suite] if case.name not in cases]
+    shapes = [[name, case["shape"]] for name, case in cases.items() if case["shape"]]
+    parts = [
+        suite == "rnn" and not missing and _means(cases),
+        cases and _table(cases),
+        "-" not in suite and shapes and markdown(["Case", "Shape"], shapes),
+        missing
+        and textwrap.fill(f"Not measured: {', '.join(missing)}.", 100, break_on_hyphens=False),
     ]
-    return markdown(header + ["Share"] * shares, lines)
-
-
-def _mean(cases: Results, dtype: str, mode: str) -> float:
-    matches = [match(case, dtype, mode) for case in cases.values()]
-    return statistics.geometric_mean(found.ratio for found in matches if found and found.peers)
-
-
-def _shapes(cases: Results) -> str:
-    return markdown(
-        ["Case", "Shape"], ([name, case["shape"]] for name, case in cases.items() if case["shape"])
-    )
+    return "\n\n".join(part for part in parts if isinstance(part, str))
 
 
 def sections(results: Results) -> dict[str, str]:
-    rnn, first = _suite(results, "rnn"), next(iter(results.values()))
-    machines = {(case["card"], case["commit"]) for case in results.values()}
-    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
-    means = [[dtype, *(f"{_mean(rnn, dtype, mode):.2f}" for mode in MODES)] for dtype in DTYPES]
-
     def train(name: str, dtype: str) -> str:
         found = match(results[name], dtype, "train")
         return f"{found.ratio:.1f}" if found else "?"
 
-    tables = {
-        suite: _table(_suite(results, suite)) for suite in {name.split("/")[0] for name in results}
-    }
-    for suite in ("rnn", "ctc", "conv"):
-        tables[suite] += f"\n\n{_shapes(_suite(results, suite))}"
-    card, mean = first["card"], _mean(rnn, "bfloat16", "train")
-    long, speech, huge = (train(f"rnn/{name}", "bfloat16") for name in ("long", "speech", "huge"))
+    def distinct(key: str) -> list[Any]:
+        return sorted({case[key] for case in results.values()})
+
+    def span(key: str, spec: str) -> str:
+        return " to ".join(
+            dict.fromkeys(f"{pick(distinct(key)) / 1e12:{spec}}" for pick in (min, max))
+        )
+
+    card = " and ".join(distinct("card"))
+    versions = ", ".join(map(" ".join, results["rnn/long"]["versions"].items()))
     headline = (
-        f"On an {card}, recurrent layers train {mean:.1f} times as fast as the best of cuDNN and "
-        f"`lax.scan` (bfloat16, geometric mean of {len(rnn)} cases): {long} times on a long LSTM, "
-        f"{speech} on a speech BiLSTM, and {huge} on the largest. CTC on characters is "
+        f"On an {card}, a bfloat16 LSTM trains {train('rnn/long', 'bfloat16')} times as fast as "
+        "the best of cuDNN and `lax.scan` on long sequences, and a speech BiLSTM "
+        f"{train('rnn/speech', 'bfloat16')} times. CTC on characters is "
         f"{train('ctc/chars', 'float32')} times as fast as the best of PyTorch, cuDNN and optax. "
-        "[Performance](docs/performance.md) has every case and the method."
+        "[Performance](docs/performance.md) has the method and the other cases."
     )
-    runs = " and ".join(f"an {card} at commit {commit}" for card, commit in sorted(machines))
     machine = (
-        f"Measured on {runs}, with {versions}. The card copies "
-        f"{first['bytes_per_second'] / 1e12:.1f} TB/s, and multiplies bfloat16 at "
-        f"{first['flops_per_second'] / 1e12:.0f} TFLOP/s."
+        f"Measured on an {card} at commit {' and '.join(distinct('commit'))}, with {versions}. "
+        f"The card copied {span('bytes_per_second', '.1f')} TB/s, and multiplied bfloat16 at "
+        f"{span('flops_per_second', '.0f')} TFLOP/s."
     )
-    summary = markdown(["Geometric mean of the ratios", "Forward", "Train"], means)
-    return tables | {
-        "rnn": f"{summary}\n\n{tables['rnn']}",
-        "machine": textwrap.fill(machine, 100),
-        "headline": textwrap.fill(headline, 100),
-    }
+    prose = {"machine": textwrap.fill(machine, 100), "headline": textwrap.fill(headline, 100)}
+    return prose | {suite: _section(results, suite) for suite in SUITES}
 
 
 def main() -> None:

@@ -12,12 +12,15 @@ from support import (
     assert_equal,
     check_against_float64,
     check_finite_differences,
+    handlers_in,
+    lowered_for_cuda,
     normal,
     random_cotangents,
     with_gradients,
 )
 
 import jax_seqops as so
+from jax_seqops._core.overrides import override
 
 # name: (steps, channels in, channels out, taps, options)
 SHAPES = {
@@ -338,3 +341,32 @@ def test_more_than_2_to_the_31_elements(groups):
         return so.conv1d(x, kernel, bias, groups=groups, implementation="cuda")[-1, -62:]
 
     assert_close(far_end(tail), oracle.conv(tail[0], kernel, bias, groups=groups), 1e-2)
+
+
+@pytest.mark.parametrize(
+    "sizes, options, handlers",
+    [
+        ((21, 64, 256, 3), {"stride": 4, "padding": 1}, []),
+        ((21, 64, 256, 3), {"dilation": 2}, ["conv_dense"]),
+        ((21, 64, 256, 3), {"lengths": ragged(21)}, ["conv_dense"]),
+        ((21, 64, 256, 3), {"activation": "relu"}, ["conv_dense"]),
+        ((21, 64, 128, 3), {}, ["conv_dense"]),
+        ((7, 8, 8, 4), {"groups": 8, "dilation": 2, "activation": "silu"}, []),
+        ((4, 8, 8, 4), {"groups": 8, "padding": (0, 1)}, []),
+        ((6, 8, 8, 4), {"groups": 8}, ["conv_depthwise"]),
+        ((40, 1, 64, 10), {"stride": 5}, ["conv_shallow"]),
+        ((40, 3, 64, 12), {}, ["conv_dense", "conv_windows"]),
+    ],
+)
+def test_xla_takes_over_only_as_documented(sizes, options, handlers):
+    args = arguments(*sizes, options.get("groups", 1), jnp.bfloat16)
+
+    def function(*args, implementation=None):
+        return so.conv1d(*args, implementation=implementation, **options)
+
+    assert handlers_in(lowered_for_cuda(function, *args)) == handlers
+    assert handlers_in(lowered_for_cuda(lambda *a: function(*a, implementation="cuda"), *args))
+    if not handlers:
+        with override(handlers_on_any_platform=True):
+            found = function(*args)
+        assert_close(found, function(*args, implementation="xla"), 1e-2)

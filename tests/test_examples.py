@@ -6,8 +6,10 @@ import subprocess
 import sys
 import wave
 
+import jax
 import numpy as np
 import pytest
+from support import handlers_in, lowered_for_cuda
 
 from jax_seqops.__main__ import _fault
 
@@ -38,6 +40,25 @@ def test_speech_reads_a_folder(tmp_path):
             file.setparams((1, 2, 8000, 0, "NONE", ""))
             file.writeframes((9000 * np.sin(np.arange(3000) * (digit + 1))).astype("<i2").tobytes())
     assert "of 10 held-out words" in run("recognise.py", "--speech", tmp_path, "--steps", "1")
+
+
+def test_the_recognisers_step_is_our_kernels_without_a_loop(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from recognise import Batch, Recogniser, nnx, optax, train_step
+
+    model = Recogniser(40, 256, 17, nnx.Rngs(0))
+    graph, state = nnx.split((model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)))
+    counts = np.ones(32, np.int32)
+    batch = Batch(np.ones((32, 320, 40), np.float32), counts, np.ones((32, 30), np.int32), counts)
+
+    def step(state, batch):
+        modules = nnx.merge(graph, state)
+        return train_step(*modules, batch), nnx.state(modules)
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        text = lowered_for_cuda(step, state, batch)
+    assert {name.split("_")[0] for name in handlers_in(text)} == {"conv", "ctc", "dropout", "rnn"}
+    assert "stablehlo.while" not in text and "stablehlo.convolution" not in text
 
 
 def test_policy():

@@ -14,6 +14,8 @@ from support import (
     assert_equal,
     cast,
     check_finite_differences,
+    handlers_in,
+    lowered_for_cuda,
     normal,
 )
 
@@ -167,6 +169,16 @@ def test_a_wrong_traced_length_spoils_only_its_row(implementation):
     (good_y, _), good_gradients = jax.device_get(function(params, x, np.array([3, 0, 0, 5])))
     assert np.isnan(y[1:3]).all() and np.isnan(h[:, 1:3]).all()
     assert_equal((y[::3], gradients), (good_y[::3], good_gradients))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_single_step(implementation, cell):
+    check_layer(implementation, "highest", cell, 5, 1, 12, bidirectional=True)
+    params = weights(cell, 4, 8)
+    text = lowered_for_cuda(
+        lambda x: run(params, x, implementation=implementation), normal(0, 2, 1, 4)
+    )
+    assert handlers_in(text) == ["rnn_forward"] * (implementation == "cuda")
 
 
 def test_init_rnn():

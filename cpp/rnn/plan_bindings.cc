@@ -31,15 +31,12 @@ nb::dict describe_plan(std::string_view cell, int format, bool backward, std::ar
                                 workspace, overrides);
   nb::dict described;
   described["home"] = kHomeNames[int(plan.home)];
-#define SEQOPS_FIELD(name) described[#name] = plan.name;
-  SEQOPS_FIELD(blocks)
-  SEQOPS_FIELD(units)
-  SEQOPS_FIELD(tiles)
-  SEQOPS_FIELD(rows)
-  SEQOPS_FIELD(strand)
-  SEQOPS_FIELD(product_warps)
-  SEQOPS_FIELD(holding) SEQOPS_FIELD(slices) SEQOPS_FIELD(teams_per_layer)
-      SEQOPS_FIELD(teams_at_once) SEQOPS_FIELD(shared_bytes) SEQOPS_FIELD(cycles) return described;
+  described["blocks"] = plan.blocks, described["units"] = plan.units;
+  described["tiles"] = plan.tiles, described["rows"] = plan.rows;
+  described["teams_per_layer"] = plan.teams_per_layer;
+  described["teams_at_once"] = plan.teams_at_once;
+  described["shared_bytes"] = plan.shared_bytes;
+  return described;
 }
 
 }  // namespace
