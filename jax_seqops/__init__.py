@@ -1,5 +1,8 @@
 """LSTM, GRU, RNN, CTC, conv1d and dropout for JAX, on CUDA kernels where there is a GPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jax_seqops import compat, interop
 from jax_seqops._conv.api import causal_conv1d, conv1d, conv_transpose1d
 from jax_seqops._conv.geometry import conv1d_output_lengths
@@ -30,3 +33,11 @@ __all__ = [
 
 # An exported or cached program calls the handlers without tracing an op, so register them now.
 _extension.load_failure()
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Any:
+        """Flax is optional and slow to import, so its modules load on first use."""
+        if name in ("linen", "nnx"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

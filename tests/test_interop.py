@@ -313,7 +313,8 @@ def test_an_onnx_gru_must_say_where_it_resets():
         interop.from_onnx("gru", np.ones((1, 18, 5)), np.ones((1, 18, 6)))
 
 
-def test_no_framework_is_imported():
+def test_no_framework_is_imported_until_it_is_used():
     frameworks = {"torch", "flax", "keras", "onnx", "optax"}
     code = f"import sys, jax_seqops; assert not {frameworks} & set(sys.modules)"
+    code += "; jax_seqops.nnx.LSTM, jax_seqops.linen.LSTM"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
