@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_seqops LANGUAGES CXX)
 
 set(JAX_SEQOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (on Linux only)")
-set(JAX_SEQOPS_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING "CUDA targets")
 
 if(NOT JAX_SEQOPS_CUDA OR (JAX_SEQOPS_CUDA STREQUAL AUTO AND NOT LINUX))
   message(STATUS "Building without CUDA kernels: every op will run as plain JAX")
@@ -31,7 +30,11 @@ endif()
 # The wheel keeps its libraries in lib/, where nvcc does not look.
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN)
 string(APPEND CMAKE_CUDA_FLAGS " -L${CUDA_BIN}/../lib")
-set(CMAKE_CUDA_ARCHITECTURES ${JAX_SEQOPS_ARCHITECTURES})
+if(DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+else()
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
+endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 

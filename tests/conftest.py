@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # On a CPU, optimising takes longer than the small programs of the tests run.
+    jax.config.update("jax_disable_most_optimizations", not has_gpu())
     config.addinivalue_line("markers", "gpu: runs the CUDA kernels")
 
 
