@@ -70,7 +70,7 @@ inline void allow_all_shared_memory(const void* kernel) {
 struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;
-  bool overlaps = false;  // starts while the kernel before still runs; Hopper and later
+  bool cooperative = false;  // all blocks run at once, so they may wait for each other
 };
 
 template <class... Parameters>
@@ -80,10 +80,10 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   const void* function = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(function);
   void* pointers[] = {&arguments...};
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
+  together.val.cooperative = 1;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
-                                  stream,      &overlap,     grid.overlaps};
+                                  stream,      &together,    grid.cooperative};
   check(cudaLaunchKernelExC(&config, function, pointers), "launching a kernel");
 }
 

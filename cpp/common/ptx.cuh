@@ -196,18 +196,96 @@ __device__ inline void load_atomically(uint32_t (&w)[4], const void* from) {
 
 // Named barriers, for `threads` of a block
 
-__device__ inline void barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 __device__ inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// A kernel that was launched to overlap the one before must call this before it touches memory.
-__device__ inline void follow_previous_kernel() {
-  SEQOPS_HOPPER_ASM("griddepcontrol.wait; griddepcontrol.launch_dependents;" :: : "memory");
+// racecheck does not know that an arrival orders memory, so a build for it waits there too.
+__device__ inline void barrier_arrive(int id, int threads) {
+#ifdef SEQOPS_FOR_RACECHECK
+  barrier_sync(id, threads);
+#else
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+#endif
 }
+
+// For threads that wait at different places in the code.
+__device__ inline void barrier_meet(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counters in global memory. Whoever sees a count also sees what was written before it was raised.
+
+__device__ inline void raise_counter(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// The count may wrap around.
+__device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
+  uint32_t seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (int32_t(seen - count) < 0);
+}
+
+// Phase barriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
+// waits for any bytes that were announced.
+
+__device__ inline void init_phases(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ inline void arrive(uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
+               : "memory");
+}
+
+__device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
+  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+                    "r"(bytes) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+#define SEQOPS_WAIT "try_wait"
+#else
+#define SEQOPS_WAIT "test_wait"
+#endif
+__device__ inline void await_phase(uint32_t barrier, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier." SEQOPS_WAIT
+               ".parity.shared.b64 done, [%0], %1;"
+               " @!done bra again; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
+#undef SEQOPS_WAIT
+
+// A whole warp starts copying a run of `bytes` to shared memory. That counts as kRunArrivals on
+// `barrier`. Between `await_counter` and a copy of what it waited for comes `before_copying_runs`.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kRunArrivals = 1;
+__device__ inline void before_copying_runs() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+__device__ inline void copy_run(uint32_t to, const char* from, int bytes, uint32_t barrier) {
+  if (threadIdx.x % 32 == 0) {
+    arrive_expecting(barrier, bytes);
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+  }
+  __syncwarp();
+}
+#else
+constexpr int kRunArrivals = 32;
+__device__ inline void before_copying_runs() {}
+__device__ inline void copy_run(uint32_t to, const char* from, int bytes, uint32_t barrier) {
+#pragma unroll 8
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(to + at, from + at);
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+#endif
 
 // Clusters
 
@@ -221,23 +299,6 @@ __device__ inline uint32_t in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
 #endif
   return address;
-}
-
-// A byte barrier's phase ends once its owner has called `expect_bytes` and those bytes have come.
-__device__ inline void init_byte_barrier(uint32_t barrier) {
-  SEQOPS_HOPPER_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
-}
-
-__device__ inline void expect_bytes(uint32_t barrier, int bytes) {
-  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-                    "r"(bytes) : "memory");
-}
-
-__device__ inline void await_bytes(uint32_t barrier, int phase) {
-  SEQOPS_HOPPER_ASM(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-      " @!done bra again; }" ::"r"(barrier),
-      "r"(phase) : "memory");
 }
 
 // Stores into another block of the cluster, and counts the bytes on that block's barrier.

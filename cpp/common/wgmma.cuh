@@ -38,48 +38,43 @@ __device__ inline void await_products() {
   SEQOPS_WGMMA_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
 
-#define SEQOPS_FIRST_32                                    \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SEQOPS_NEXT_32                                                \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SEQOPS_4(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
-#define SEQOPS_32(i)                                                               \
-  SEQOPS_4(i), SEQOPS_4(i + 1), SEQOPS_4(i + 2), SEQOPS_4(i + 3), SEQOPS_4(i + 4), \
-      SEQOPS_4(i + 5), SEQOPS_4(i + 6), SEQOPS_4(i + 7)
-#define SEQOPS_WGMMA(types, transposes_32, transposes_64)                                     \
-  if constexpr (kTiles == 8) {                                                                \
-    SEQOPS_WGMMA_ASM("wgmma.mma_async.sync.aligned.m64n64" types " {" SEQOPS_FIRST_32         \
-                     "}, %32, %33, 1, 1, 1" transposes_32 ";" : SEQOPS_32(0) : "l"(a),        \
-                     "l"(b), "n"(kTransposeA), "n"(kTransposeB));                             \
-  } else {                                                                                    \
-    SEQOPS_WGMMA_ASM("wgmma.mma_async.sync.aligned.m64n128" types                             \
-                     " {" SEQOPS_FIRST_32 SEQOPS_NEXT_32 "}, %64, %65, 1, 1, 1" transposes_64 \
-                     ";" : SEQOPS_32(0),                                                      \
-                     SEQOPS_32(8) : "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB));      \
-  }
+// The operands of 4, 8, 12 and 16 tiles of sums.
+#define SEQOPS_NAMES_4 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SEQOPS_NAMES_8 \
+  SEQOPS_NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SEQOPS_NAMES_12 \
+  SEQOPS_NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SEQOPS_NAMES_16 \
+  SEQOPS_NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SEQOPS_TILE(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
+#define SEQOPS_TILES(i) SEQOPS_TILE(i), SEQOPS_TILE(i + 1), SEQOPS_TILE(i + 2), SEQOPS_TILE(i + 3)
+#define SEQOPS_SUMS_4 SEQOPS_TILES(0)
+#define SEQOPS_SUMS_8 SEQOPS_SUMS_4, SEQOPS_TILES(4)
+#define SEQOPS_SUMS_12 SEQOPS_SUMS_8, SEQOPS_TILES(8)
+#define SEQOPS_SUMS_16 SEQOPS_SUMS_12, SEQOPS_TILES(12)
 
-// Starts sum[64 x 8 * kTiles] += a * b', over a depth of 32 bytes. A transposed operand's lines run
+#define SEQOPS_WGMMA(tiles, shape, matrices, transposes)                                     \
+  SEQOPS_WGMMA_ASM("wgmma.mma_async.sync.aligned." shape " {" SEQOPS_NAMES_##tiles           \
+                   "}, " matrices ", 1, 1, 1" transposes ";" : SEQOPS_SUMS_##tiles : "l"(a), \
+                   "l"(b), "n"(kTransposeA), "n"(kTransposeB))
+
+// Starts sum[64 x 8 * tiles] += a * b', over a depth of 32 bytes. A transposed operand's lines run
 // across the depth rather than along it.
-template <class Element, int kTransposeA, int kTransposeB, int kTiles>
-__device__ inline void wgmma(float (&sum)[kTiles][4], uint64_t a, uint64_t b) {
-  static_assert(kTiles == 8 || kTiles == 16);
-  if constexpr (std::is_same_v<Element, __half>) {
-    SEQOPS_WGMMA("k16.f32.f16.f16", ", %34, %35", ", %66, %67")
-  } else if constexpr (sizeof(Element) == 2) {
-    SEQOPS_WGMMA("k16.f32.bf16.bf16", ", %34, %35", ", %66, %67")
-  } else {
-    static_assert(!kTransposeA && !kTransposeB);
-    SEQOPS_WGMMA("k8.f32.tf32.tf32", "", "")
+#define SEQOPS_DEFINE_WGMMA(tiles, shape, matrices, transposes)                  \
+  template <class Element, int kTransposeA, int kTransposeB>                     \
+  __device__ inline void wgmma(float (&sum)[tiles][4], uint64_t a, uint64_t b) { \
+    if constexpr (std::is_same_v<Element, __half>) {                             \
+      SEQOPS_WGMMA(tiles, shape "k16.f32.f16.f16", matrices, transposes);        \
+    } else if constexpr (sizeof(Element) == 2) {                                 \
+      SEQOPS_WGMMA(tiles, shape "k16.f32.bf16.bf16", matrices, transposes);      \
+    } else {                                                                     \
+      static_assert(!kTransposeA && !kTransposeB);                               \
+      SEQOPS_WGMMA(tiles, shape "k8.f32.tf32.tf32", matrices, "");               \
+    }                                                                            \
   }
-}
-
-#undef SEQOPS_WGMMA
-#undef SEQOPS_32
-#undef SEQOPS_4
-#undef SEQOPS_NEXT_32
-#undef SEQOPS_FIRST_32
-#undef SEQOPS_WGMMA_ASM
+SEQOPS_DEFINE_WGMMA(4, "m64n32", "%16, %17", ", %18, %19")
+SEQOPS_DEFINE_WGMMA(8, "m64n64", "%32, %33", ", %34, %35")
+SEQOPS_DEFINE_WGMMA(12, "m64n96", "%48, %49", ", %50, %51")
+SEQOPS_DEFINE_WGMMA(16, "m64n128", "%64, %65", ", %66, %67")
 
 }  // namespace seqops::ptx

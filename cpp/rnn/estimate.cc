@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "rnn/plan.h"
+#include "rnn/streamed_plan.h"
 
 namespace seqops::rnn {
 namespace {
@@ -80,13 +80,18 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
 }
 
 float estimate_streamed_cycles(const Shape& shape, const Device& device) {
-  constexpr float kStage = 750, kExactStage = 4500, kLaunch = 9000;
-  const float tiles = float(shape.layers()) * ceil_div(shape.rows, 128) *
-                      ceil_div(shape.gates() * shape.units, 128);
-  const float stages = ceil_div(shape.units * element_bytes(shape.format), 128);
-  const float waves = std::max(tiles / device.multiprocessors, 1.f);
-  const float product = stages * (shape.format == Format::kFloat32 ? kExactStage : kStage);
-  return (shape.steps + 1.f) * (waves * (product + 4000) + kLaunch * (1 + shape.backward));
+  // A stage's product, and the rest of a tile's step, which both take longer for the second 64
+  // rows.
+  constexpr float kStage[2] = {370, 570}, kExactStage[2] = {3000, 6000}, kRest[2] = {6500, 12000};
+  constexpr float kBackwardRest = 9000, kBackwardCells = 24000;
+  const StreamedPlan plan(shape, device);
+  const bool full = shape.rows > 64;
+  const float stage = (shape.format == Format::kFloat32 ? kExactStage : kStage)[full];
+  const float rest =
+      shape.backward ? kBackwardRest + kBackwardCells / (2 - full) / plan.slices : kRest[full];
+  const float step =
+      stage * plan.stages / plan.slices + rest * (element_bytes(shape.format) + 2) / 4;
+  return (shape.steps + 2.f) * ceil_div(plan.tiles, device.multiprocessors) * step;
 }
 
 }  // namespace seqops::rnn

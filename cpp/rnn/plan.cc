@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "rnn/streamed_plan.h"
+
 namespace seqops::rnn {
 namespace {
 
@@ -159,10 +161,11 @@ WorkspaceTerms workspace_terms(int gates, int units, int directions, int element
   constexpr int64_t kMostBlocks = 160, kMostResidentBytes = kMostBlocks * 352 * 1024;
   const int64_t padded = units + 64;
   const int64_t weights = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
-  // Streamed: a copy of the weights; and per row, two copies of h, or one of the gates' gradients
-  // and the sums of every slice.
-  const int64_t copy = int64_t(gates) * units * units * element_bytes;
-  const int64_t streamed = int64_t(units) * (gates + kMaxStreamedSlices) * element_bytes;
+  // Streamed: a copy of the weights in whole tiles; and per row, two copies of the gates'
+  // gradients, the sums of every slice, and counters.
+  const int64_t tiled = round_up(units, kStreamedTile),
+                copy = gates * tiled * tiled * element_bytes;
+  const int64_t streamed = tiled * (2 * gates + kMaxStreamedSlices + 2) * element_bytes;
   // Grid: two mailboxes for each block that a row's team can have.
   const int64_t team = std::min<int64_t>(units / 8, kMostBlocks);
   const int64_t cap = ceil_div(kMostBlocks * 4 * kTileRows, team * directions);

@@ -126,7 +126,4 @@ struct WorkspaceTerms {
 };
 WorkspaceTerms workspace_terms(int gates, int units, int directions, int element_bytes);
 
-// The streamed kernel cuts the backward product's depth into at most this many slices.
-constexpr int kMaxStreamedSlices = 8;
-
 }  // namespace seqops::rnn

@@ -98,8 +98,8 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
 
   const auto expect = [&](int round) {
     if (kHome == Home::kCluster && seat.leads() && round < steps) {
-      ptx::expect_bytes(team.byte_barrier(seat.tile, round),
-                        plan.rows * plan.blocks * plan.units * sizeof(Element));
+      ptx::arrive_expecting(team.byte_barrier(seat.tile, round),
+                            plan.rows * plan.blocks * plan.units * sizeof(Element));
     }
   };
   const auto publish = [&](int round) {
@@ -229,7 +229,7 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
       };
       if constexpr (kHome == Home::kCluster) {
         if (seat.leads())
-          ptx::expect_bytes(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
+          ptx::arrive_expecting(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
         with_count<4, 8, 12, 16>(sources, add);
       } else {
         with_count<1, 2, 4, 8>(sources, add);
@@ -262,6 +262,7 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
     receive(round);
   }
   strand.finish(p);
+  strand.store_bias_gradient(p);
   for (int step = steps; step < p.steps; ++step) strand.pad(p, step);
 }
 

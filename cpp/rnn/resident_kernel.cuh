@@ -43,7 +43,7 @@ __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resid
     *reinterpret_cast<uint4*>(resident_shared + at) = {};
   }
   if (kHome == Home::kCluster && threadIdx.x < 2 * plan.tiles) {
-    ptx::init_byte_barrier(team.byte_barrier(threadIdx.x / 2, threadIdx.x));
+    ptx::init_phases(team.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
   }
   const int steps = team.steps();
   kHome == Home::kCluster ? ptx::cluster_sync() : __syncthreads();

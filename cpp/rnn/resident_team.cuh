@@ -75,7 +75,11 @@ struct Team {
   __device__ void give_operand(int tile) const { ptx::barrier_arrive(1 + tile, parties()); }
   __device__ void take_operand(int tile) const { ptx::barrier_sync(1 + tile, parties()); }
   __device__ void give_sums(int tile) const { ptx::barrier_arrive(8 + tile, parties()); }
-  __device__ void take_sums(int tile) const { ptx::barrier_sync(8 + tile, parties()); }
+  __device__ void take_sums(int tile) const {
+    // In a grid the product warps wait here too.
+    kHome == Home::kGrid ? ptx::barrier_meet(8 + tile, parties())
+                         : ptx::barrier_sync(8 + tile, parties());
+  }
 
   // In a cluster, the crossing channel counts its bytes on one barrier per tile and copy.
   __device__ static int barrier_offset(int tile, int round) { return 16 * tile + 8 * (round & 1); }
@@ -83,7 +87,7 @@ struct Team {
     return shared + barrier_offset(tile, round);
   }
   __device__ void await_crossing(int tile, int round) const {
-    ptx::await_bytes(byte_barrier(tile, round), round >> 1 & 1);
+    ptx::await_phase(byte_barrier(tile, round), round >> 1 & 1);
   }
 
   // In a grid, it goes through a mailbox in global memory.

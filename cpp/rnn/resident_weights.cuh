@@ -68,8 +68,9 @@ __global__ void pack_weights(const __grid_constant__ ResidentArguments arguments
       const int unit = rank * plan.units + own_unit, gate = own - own_unit * gates;
       const bool real =
           m < plan.extent && own_unit < plan.units && unit < p.units && source < p.units;
-      values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] =
-          real ? float(weights[int64_t(source) * width + gate * p.units + unit]) : 0.f;
+      // Always loading keeps all the loads in flight at once.
+      const float weight = weights[real ? source * width + gate * p.units + unit : 0];
+      values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] = real ? weight : 0.f;
     }
   }
   as_operand<Math>(values).store(p.workspace + index * 16);

@@ -15,6 +15,12 @@ __device__ inline int row_length(const Problem& p, int group, int row) {
   return p.lengths ? min(max(p.lengths[int64_t(group) * p.rows + row], 0), p.steps) : p.steps;
 }
 
+// Strands of the same units can be given one bias, and then share its registers.
+template <int kUnits, int kBiases>
+struct Bias {
+  float of[kUnits][kBiases];
+};
+
 // Where a strand's data lies. A strand outside the problem has length 0 and stores nothing.
 class Track {
  public:
@@ -50,13 +56,13 @@ class Track {
   }
 
   template <int kBiases, int kUnits>
-  __device__ void load_bias(const Problem& p, int layer, float (&bias)[kUnits][kBiases]) const {
+  __device__ void load_bias(const Problem& p, int layer, Bias<kUnits, kBiases>& bias) const {
 #pragma unroll
     for (int b = 0; b < kBiases; ++b) {
       float values[kUnits] = {};
       if (p.bias) load_into(values, p.bias + (int64_t(layer) * kBiases + b) * p.units + unit_);
 #pragma unroll
-      for (int u = 0; u < kUnits; ++u) bias[u][b] = values[u];
+      for (int u = 0; u < kUnits; ++u) bias.of[u][b] = values[u];
     }
   }
 
@@ -116,7 +122,7 @@ class ForwardStrand {
 
   __device__ ForwardStrand(const Problem& p, int layer, int row, int unit, bool wanted = true)
       : track(p, layer, row, unit, wanted) {
-    track.load_bias(p, layer, bias_);
+    track.load_bias(p, layer, bias);
   }
 
   __device__ void start(const Problem& p) {
@@ -151,7 +157,7 @@ class ForwardStrand {
 #pragma unroll
       for (int g = 0; g < kGates; ++g) x[g] = in.gates[u * kGates + g];
       State next = state_[u];
-      const auto saved = Cell::forward(p.options, x, product + u * kGates, bias_[u], next);
+      const auto saved = Cell::forward(p.options, x, product + u * kGates, bias.of[u], next);
 #pragma unroll
       for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
       out.extra[u] = saved.extra, out.seen[u] = state_[u].h, out.y[u] = next.h;
@@ -179,9 +185,9 @@ class ForwardStrand {
   }
 
   const Track track;
+  Bias<kUnits, Cell::kBiases> bias;
 
  private:
-  float bias_[kUnits][Cell::kBiases];
   State state_[kUnits];
 };
 
@@ -214,7 +220,7 @@ class BackwardStrand {
 
   __device__ BackwardStrand(const Problem& p, int layer, int row, int unit, bool wanted = true)
       : track(p, layer, row, unit, wanted) {
-    track.load_bias(p, layer, bias_);
+    track.load_bias(p, layer, bias);
   }
 
   __device__ void start(const Problem& p) { track.load_state(p, p.h_in, p.c_in, gradient_); }
@@ -223,29 +229,32 @@ class BackwardStrand {
   __device__ void resume(const Problem& p) { track.load_state(p, p.h_out, p.c_out, gradient_); }
   __device__ void suspend(const Problem& p) const { track.store_state(p, gradient_); }
 
-  // For a strand that has not seen every step: reads back what `store` wrote for one.
-  __device__ void recount(const Problem& p, int step) {
-    const Gates gates = Gates::load(track.at<Element, kGates>(p, p.gates_out, step));
-    const Packed extra =
-        kBiases > kGates ? Packed::load(track.at<Element>(p, p.extra_out, step)) : Packed{};
-#pragma unroll
-    for (int i = 0; i < kUnits * kBiases; ++i) {
-      const int u = i / kBiases, b = i % kBiases;
-      bias_gradient_[b][u] += b < kGates ? gates[u * kGates + b] : extra[u];
-    }
-  }
-
   __device__ void finish(const Problem& p) {
     if (track.cut_after(p, -1)) {
 #pragma unroll
       for (State& d : gradient_) d = {};
     }
     suspend(p);
-    if (!track.real) return;
+  }
+
+  // The bias gradient holds what `store` has seen, and what was taken over from another strand.
+  __device__ void take_bias_gradient(const BackwardStrand& other) {
 #pragma unroll
-    for (int b = 0; b < kBiases; ++b) {
-      store_as(p.bias_gradient + track.in_state(p, kBiases) + b * p.units, bias_gradient_[b]);
+    for (int i = 0; i < kBiases * kUnits; ++i)
+      bias_gradient_[i / kUnits][i % kUnits] += other.bias_gradient_[i / kUnits][i % kUnits];
+  }
+
+  __device__ void store_bias_gradient(const Problem& p, bool adding = false) {
+    if (!track.real) return;
+    float* to = p.bias_gradient + track.in_state(p, kBiases);
+#pragma unroll
+    for (int b = 0; adding && b < kBiases; ++b) {
+      const auto before = Pack<float, kUnits>::load(to + b * p.units);
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) bias_gradient_[b][u] += before[u];
     }
+#pragma unroll
+    for (int b = 0; b < kBiases; ++b) store_as(to + b * p.units, bias_gradient_[b]);
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
@@ -272,7 +281,7 @@ class BackwardStrand {
 #pragma unroll
       for (int g = 0; g < kGates; ++g) saved.gates[g] = in.gates[u * kGates + g];
       saved.extra = in.extra[u];
-      ready.slopes[u] = Cell::slopes(p.options, saved, in.seen[u], bias_[u]);
+      ready.slopes[u] = Cell::slopes(p.options, saved, in.seen[u], bias.of[u]);
       ptx::compute_now(ready.slopes[u]);
     }
     ready.y = in.y, ready.cut = in.cut;
@@ -318,9 +327,9 @@ class BackwardStrand {
   __device__ void pad(const Problem& p, int step) { store(p, step, Outputs{}); }
 
   const Track track;
+  Bias<kUnits, kBiases> bias;
 
  private:
-  float bias_[kUnits][kBiases];
   float bias_gradient_[kBiases][kUnits] = {};
   State gradient_[kUnits];
 };

@@ -1,257 +1,351 @@
-// The recurrence for weights that fit nowhere on chip. Each step is a matrix product. Forward, a
-// tile holds whole units and runs their cells. Backward has too few tiles to fill the card, so its
-// depth is cut into slices, and a second kernel adds them up and runs the cells.
-#include "common/tile_product.cuh"
+// The recurrence for weights that fit nowhere on chip, or for very many rows. One cooperative
+// launch takes all steps. Between steps the state waits in the results, so a block can serve any
+// number of tiles.
 #include "rnn/launchers.h"
 #include "rnn/strand.cuh"
+#include "rnn/streamed_ring.cuh"
 
 namespace seqops::rnn {
 namespace {
 
-constexpr int kStrand = 4, kCellThreads = 128, kTileColumns = 128;
+constexpr int kStrand = 4, kBackwardRun = 8;
+// The filling warps make up a third warpgroup, which gives its registers to the other two.
+constexpr int kThreads = kTileThreads + 128, kTileRegisters = 232, kFillerRegisters = 40;
 
-// The parts of the workspace.
-template <class Element>
-struct Buffers {
-  int depth, extent, slices;
-  Element* weights;  // [layer][extent][depth]
-  Element* operand;  // [layer][B][depth], and forward a second copy for odd steps
-  Element* sums;     // backward: [layer][slice][B][extent]
-
-  __device__ Element* row(const Problem& p, int layer, int row, int step) const {
-    const int64_t copy = p.backward ? 0 : step % 2 * p.layers();
-    return operand + ((copy + layer) * p.rows + row) * depth;
-  }
-};
-
-// Forward, the weights are transposed and each unit's gates put together. Both ways they are
-// prepared for the tensor cores. A block moves 32 x 32 weights of one gate.
+// How many strands a thread has the registers to keep in flight.
 template <class Math>
-__global__ void copy_weights(const __grid_constant__ Problem p, typename Math::Element* to) {
+constexpr int kAtOnce = ptx::kHasWgmma && !Math::kExact ? 4 : 1;
+
+#ifdef TUNE
+#define STAMP(i, v)                                     \
+  if (threadIdx.x == 0 && (round == 20 || round == 21)) \
+  arguments.stamps[(blockIdx.x * 2 + (round & 1)) * 8 + i] = v
+#else
+#define STAMP(i, v)
+#endif
+
+// Writes the weights as stages. A block moves 32 x 32 weights of one gate, and forward transposes
+// them.
+template <class Math>
+__global__ void lay_out_weights(const __grid_constant__ StreamedArguments arguments) {
   using Element = typename Math::Element;
-  __shared__ float tile[32][33];
+  const Problem& p = arguments.problem;
+  const StreamedPlan& plan = arguments.plan;
+  __shared__ float square[32][33];
   Digits digits{blockIdx.x};
   const int unit = 32 * digits.take(ceil_div(p.units, 32)), gate = digits.take(p.gates());
-  const int source = 32 * digits.take(ceil_div(p.units, 32)), width = p.gates() * p.units;
-  const int64_t layer = int64_t(digits.rest) * p.units * width;
+  const int source = 32 * digits.take(ceil_div(p.units, 32));
+  const int64_t layer = digits.rest;
   const int line = threadIdx.x / 8, along = threadIdx.x % 8 * 4;
-  const int64_t at = layer + int64_t(source + line) * width + gate * p.units + unit + along;
   float values[4] = {};
+  const auto store = [&](int column, int depth, int run) {
+    const int64_t tile = layer * plan.column_tiles + column / plan.columns;
+    as_operand<Math>(values).store(p.workspace + tile * plan.stages * plan.columns * kLineBytes +
+                                   place_in_stages(product_column(column % plan.columns, run),
+                                                   depth * sizeof(Element), plan.columns));
+  };
+
   if (source + line < p.units && unit + along < p.units) {
-    load_into(values, static_cast<const Element*>(p.weights) + at);
-    if (p.backward) as_operand<Math>(values).store(to + at);
+    load_into(values, static_cast<const Element*>(p.weights) +
+                          ((layer * p.units + source + line) * p.gates() + gate) * p.units + unit +
+                          along);
+    if (p.backward) store(source + line, gate * p.units + unit + along, kBackwardRun);
   }
   if (p.backward) return;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) tile[along + i][line] = values[i];
+  for (int i = 0; i < 4; ++i) square[along + i][line] = values[i];
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] = tile[line][along + i];
-  if (unit + line < p.units && source + along < p.units) {
-    as_operand<Math>(values).store(
-        to + layer + int64_t((unit + line) * p.gates() + gate) * p.units + source + along);
-  }
+  for (int i = 0; i < 4; ++i) values[i] = square[line][along + i];
+  if (unit + line < p.units && source + along < p.units)
+    store((unit + line) * p.gates() + gate, source + along, kStrand * p.gates());
 }
-
-template <class Product>
-__device__ const float* multiply(const Problem& p,
-                                 const Buffers<typename Product::Element>& buffers, int step,
-                                 int layer, int first_row, int first_column, int slice) {
-  using Element = typename Product::Element;
-  const int stages = ceil_div(ceil_div(buffers.depth, Product::kDepth), buffers.slices);
-  // Odd steps go backwards along the depth, and so start with the weights that are still in L2.
-  const int depth = (slice * stages + step % 2 * (stages - 1)) * Product::kDepth;
-  const int along = step % 2 ? -Product::kDepth : Product::kDepth;
-  const Element* weights = buffers.weights + int64_t(layer) * buffers.extent * buffers.depth;
-  return Product::run(
-      stages,
-      MatrixSource<typename Product::A, Element>(buffers.row(p, layer, 0, step), buffers.depth,
-                                                 first_row, p.rows, depth, buffers.depth, along),
-      MatrixSource<typename Product::B, Element>(weights, buffers.depth, first_column,
-                                                 buffers.extent, depth, buffers.depth, along));
-}
-
-constexpr int tile_units(int gates) { return kTileColumns / gates / 8 * 8; }
 
 // Calls `use` with an array of `make(0)`, `make(1)` and so on, which need no default constructor.
-template <int... kIndices, class Make, class Use>
-__device__ void with_array(std::integer_sequence<int, kIndices...>, Make make, Use use) {
-  decltype(make(0)) array[] = {make(kIndices)...};
-  use(array);
+template <int kCount, class Make, class Use>
+__device__ void with_array(Make make, Use use) {
+  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    decltype(make(0)) array[] = {make(kIndices)...};
+    use(array);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Step -1 only lays out the initial state. A thread's first strands load their inputs before the
-// product, which then hides the wait.
-template <class Math, class Cell, class Product>
-__global__ __launch_bounds__(Product::kThreads,
-                             1) void streamed_forward(const __grid_constant__ Problem p,
-                                                      const Buffers<typename Math::Element> buffers,
-                                                      int step) {
-  using Strand = ForwardStrand<Math, Cell, kStrand>;
-  constexpr int kUnits = tile_units(Cell::kGates), kStrands = kUnits / kStrand;
-  constexpr int kOwn = ceil_div(Product::kM * kStrands, Product::kThreads);
-  constexpr int kAtOnce = Math::kExact ? 1 : std::min(kOwn, 4);
-  Digits digits{blockIdx.x};
-  const int first_row = digits.take(ceil_div(p.rows, Product::kM)) * Product::kM;
-  const int first_unit = digits.take(ceil_div(p.units, kUnits)) * kUnits, layer = digits.rest;
-  struct Loaded {
-    int m, n;
-    Strand strand;
-    typename Strand::Fetched in;
-  };
-  const auto load = [&](int own) {
-    const int i = own * Product::kThreads + threadIdx.x, m = i / kStrands,
-              n = i % kStrands * kStrand;
-    Loaded loaded{m, n, Strand(p, layer, first_row + m, first_unit + n, m < Product::kM)};
-    step < 0 ? loaded.strand.start(p) : loaded.strand.resume(p);
-    loaded.in = loaded.strand.fetch(p, max(step, 0));
-    return loaded;
-  };
-  const auto advance = [&](Loaded& loaded, const float* tile) {
-    auto& [m, n, strand, in] = loaded;
-    if (!strand.track.real) return;
-    if (step >= 0) {
-      float product[kStrand * Cell::kGates];
-      load_into(product, tile + m * Product::kSumStride + n * Cell::kGates);
-      strand.store(p, step, strand.advance(p, step, in, product));
-    }
-    float h[kStrand];
-    strand.read_h(h);
-    as_operand<Math>(h).store(buffers.row(p, layer, first_row + m, step + 1) + first_unit + n);
-    strand.finish(p);
-  };
-
-  ptx::follow_previous_kernel();
-  const float* tile = nullptr;
-#pragma unroll 1
-  for (int first = 0; first < kOwn; first += kAtOnce) {
-    with_array(
-        std::make_integer_sequence<int, kAtOnce>{}, [&](int i) { return load(first + i); },
-        [&](Loaded(&batch)[kAtOnce]) {
-          if (first == 0 && step >= 0)
-            tile =
-                multiply<Product>(p, buffers, step, layer, first_row, first_unit * Cell::kGates, 0);
-#pragma unroll
-          for (Loaded& loaded : batch) advance(loaded, tile);
-        });
-  }
+// Raises a counter once all the tile's threads have written their part.
+__device__ void announce(uint32_t* counter) {
+  ptx::barrier_sync(1, kTileThreads);
+  if (threadIdx.x == 0) ptx::raise_counter(counter);
 }
 
-template <class Product>
-__global__
-__launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void streamed_backward_product(
-    const __grid_constant__ Problem p, const Buffers<typename Product::Element> buffers, int step) {
-  Digits digits{blockIdx.x};
-  const int first_row = digits.take(ceil_div(p.rows, Product::kM)) * Product::kM;
-  const int first_column = digits.take(ceil_div(p.units, Product::kN)) * Product::kN;
-  const int slice = digits.take(buffers.slices), layer = digits.rest;
-  ptx::follow_previous_kernel();
-  const float* tile = multiply<Product>(p, buffers, step, layer, first_row, first_column, slice);
-  auto* sums = buffers.sums + (int64_t(layer) * buffers.slices + slice) * p.rows * p.units;
-#pragma unroll 4
-  for (int i = 4 * threadIdx.x; i < Product::kM * Product::kN; i += 4 * Product::kThreads) {
-    const int m = i / Product::kN, n = i % Product::kN;
-    if (first_row + m < p.rows && first_column + n < p.units) {
-      float values[4];
-      load_into(values, tile + m * Product::kSumStride + n);
-      store_as(sums + int64_t(first_row + m) * p.units + first_column + n, values);
-    }
-  }
+template <class Math>
+__device__ void store_operand(const StreamedTile& tile, int round, int row, int depth,
+                              const float (&values)[kStrand]) {
+  as_operand<Math>(values).store(
+      tile.operand(round) +
+      place_in_stages(row, depth * sizeof(typename Math::Element), tile.p.rows));
 }
 
-// Step -1 takes in the last product, and adds up the bias gradient, which would crowd the weights
-// out of L2 if every step did.
+// A thread has the sums of four strands: two runs of units in each of two rows. Round -1 only
+// publishes the initial state.
 template <class Math, class Cell>
-__global__ __launch_bounds__(kCellThreads) void streamed_backward_cells(
-    const __grid_constant__ Problem p, const Buffers<typename Math::Element> buffers, int step) {
-  Digits digits{blockIdx.x};
-  const int unit =
-      (digits.take(ceil_div(p.units, kCellThreads * kStrand)) * kCellThreads + threadIdx.x) *
-      kStrand;
-  const int row = digits.take(p.rows), layer = digits.rest;
-  if (unit >= p.units) return;
-  BackwardStrand<Math, Cell, kStrand> strand(p, layer, row, unit);
-  const auto ready = strand.prepare(p, strand.fetch(p, max(step, 0)));
-  ptx::follow_previous_kernel();
-  if (step == p.steps - 1) {
-    strand.start(p);
-  } else {
-    Pack<typename Math::Element, kStrand> parts[kMaxStreamedSlices] = {};
-#pragma unroll
-    for (int slice = 0; slice < kMaxStreamedSlices; ++slice) {
-      const int64_t line = (int64_t(layer) * buffers.slices + slice) * p.rows + row;
-      if (slice < buffers.slices)
-        parts[slice] = parts[0].load(buffers.sums + line * p.units + unit);
-    }
-    strand.resume(p);
-    float product[kStrand] = {};
-#pragma unroll
-    for (int i = 0; i < kMaxStreamedSlices * kStrand; ++i)
-      product[i % kStrand] += parts[i / kStrand][i % kStrand];
-    strand.absorb(product);
-  }
-  if (step < 0) {
-#pragma unroll 4
-    for (int earlier = 0; earlier < p.steps; ++earlier) strand.recount(p, earlier);
-    return strand.finish(p);
-  }
-  strand.prefetch(p, max(step - 1, 0));
-  const auto out = strand.retreat(step, ready);
-#pragma unroll
-  for (int g = 0; g < Cell::kGates; ++g) {
-    float sides[kStrand];
-#pragma unroll
-    for (int u = 0; u < kStrand; ++u) sides[u] = out.hidden_side(u, g);
-    as_operand<Math>(sides).store(buffers.row(p, layer, row, 0) + g * p.units + unit);
-  }
-  strand.store(p, step, out);
-  strand.suspend(p);
-}
+struct Forward {
+  using Strand = ForwardStrand<Math, Cell, kStrand>;
+  using Product = Ring<Math, streamed_columns(Cell::kGates, false)>;
+  static constexpr int kRun = kStrand * Cell::kGates, kBatch = kAtOnce<Math>;
 
-template <class Math, int kRows, int kStages>
-void run_steps(const Problem& p, const Device& device, cudaStream_t stream) {
+  __device__ static void run(const StreamedArguments& arguments, Product& ring,
+                             const StreamedTile& tile, int round) {
+    const Problem& p = tile.p;
+    const auto row = [&](int i) {
+      return tile.first_row() + int(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + i % 2 * 8;
+    };
+    const auto unit = [&](int i) {
+      return tile.column_tile * kStreamedForwardUnits +
+             (i / 2 * 4 + int(threadIdx.x % 4)) * kStrand;
+    };
+    const auto publish = [&](const Strand& strand, int i) {
+      float h[kStrand];
+      strand.read_h(h);
+      if (strand.track.real) store_operand<Math>(tile, round + 1, row(i), unit(i), h);
+    };
+    if (round < 0) {
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i) {
+        Strand strand(p, tile.layer, row(i), unit(i));
+        strand.start(p);
+        publish(strand, i);
+        strand.finish(p);
+      }
+      return announce(tile.counter(0));
+    }
+
+    STAMP(0, clock64());
+    typename Product::Sums sums;
+    if constexpr (kBatch == 1) ring.multiply(sums, tile);
+#pragma unroll
+    for (int first = 0; first < 4; first += kBatch) {
+      with_array<kBatch>(
+          [&](int i) { return Strand(p, tile.layer, row(first + i), unit(first + i)); },
+          [&](Strand(&strands)[kBatch]) {
+            typename Strand::Fetched in[kBatch];
+            typename Strand::Outputs out[kBatch];
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+              if (i % 2) strands[i].bias = strands[i & ~1].bias;
+              strands[i].resume(p);
+              in[i] = strands[i].fetch(p, round);
+            }
+            if constexpr (kBatch > 1) ring.multiply(sums, tile);
+            STAMP(1, ring.first_stamp);
+            STAMP(2, clock64());
+#ifdef TUNE
+            if (arguments.tune[0] & 1)
+#pragma unroll
+              for (Strand& strand : strands) strand.prefetch(p, min(round + 1, p.steps - 1));
+#endif
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+              float product[kRun];
+#pragma unroll
+              for (int j = 0; j < kRun; ++j)
+                product[j] =
+                    sums.sum[0][((first + i) / 2 * kRun + j) / 2][(first + i) % 2 * 2 + j % 2];
+              out[i] = strands[i].advance(p, round, in[i], product);
+              publish(strands[i], first + i);
+            }
+            STAMP(3, clock64());
+            // What no other tile waits for comes last.
+            if (first + kBatch == 4) announce(tile.counter(0));
+            STAMP(4, clock64());
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i)
+              strands[i].store(p, round, out[i]), strands[i].finish(p);
+            STAMP(5, clock64());
+          });
+    }
+  }
+};
+
+// The slices of a tile swap their sums through the workspace, and share out its rows. A round takes
+// in the product of one step and goes back through the step before. Round -1 has no product, and
+// the last round no step.
+template <class Math, class Cell>
+struct Backward {
   using Element = typename Math::Element;
-  using Product =
-      TileProduct<Math, kRows, kTileColumns, Along::kDepth, Along::kDepth, true, kStages>;
-  const int width = p.gates() * p.units;
-  const int64_t lines = int64_t(p.layers()) * p.rows, squares = ceil_div(p.units, 32);
-  Buffers<Element> buffers{p.backward ? width : p.units, p.backward ? p.units : width, 1,
-                           reinterpret_cast<Element*>(p.workspace)};
-  buffers.operand = buffers.weights + int64_t(p.layers()) * p.units * width;
-  buffers.sums = buffers.operand + lines * buffers.depth;
-  launch(copy_weights<Math>, {grid_size(squares * squares * p.gates() * p.layers()), 256}, stream,
-         p, buffers.weights);
+  using Strand = BackwardStrand<Math, Cell, kStrand>;
+  using Product = Ring<Math, streamed_columns(Cell::kGates, true)>;
+  static constexpr int kBatch = kAtOnce<Math>;
+  static constexpr int kWarps = kTileThreads / 32;
 
-  const bool overlaps = device.clusters[2] > 0;
-  const int64_t tiles = int64_t(p.layers()) * ceil_div(p.rows, kRows) *
-                        ceil_div(p.units, p.backward ? kTileColumns : tile_units(p.gates()));
-  if (p.backward) {
-    const int most = std::min(kMaxStreamedSlices, ceil_div(width, 4 * Product::kDepth));
-    buffers.slices =
-        std::clamp<int64_t>(Product::kBlocksAtOnce * device.multiprocessors / tiles, 1, most);
+  __device__ static Element* sums_of(const StreamedTile& tile, int slice, int row) {
+    const Problem& p = tile.p;
+    return reinterpret_cast<Element*>(p.workspace + tile.plan.sums_start) +
+           ((int64_t(tile.layer) * tile.plan.slices + slice) * p.rows + row) * p.units;
   }
-  const Grid product{grid_size(tiles * buffers.slices), Product::kThreads, Product::kSharedBytes,
-                     overlaps};
-  const Grid cells{grid_size(lines * ceil_div(p.units, kCellThreads * kStrand)), kCellThreads, 0,
-                   overlaps};
-  with_cell<Math::kExact>(p.cell, [&]<class Cell>(Cell) {
-    for (int step = -1; !p.backward && step < p.steps; ++step) {
-      launch(streamed_forward<Math, Cell, Product>, product, stream, p, buffers, step);
+
+  __device__ static void multiply(const StreamedArguments& arguments, int round, Product& ring,
+                                  const StreamedTile& tile) {
+    typename Product::Sums sums;
+    ring.multiply(sums, tile);
+    STAMP(1, ring.first_stamp);
+    STAMP(2, clock64());
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = tile.first_row() + sums.first_m + threadIdx.x % 32 / 4 + i % 2 * 8;
+      const int unit =
+          tile.column_tile * kStreamedTile + (i / 2 * 4 + threadIdx.x % 4) * kBackwardRun;
+      float values[kBackwardRun];
+#pragma unroll
+      for (int j = 0; j < kBackwardRun; ++j)
+        values[j] = sums.sum[0][(i / 2 * kBackwardRun + j) / 2][i % 2 * 2 + j % 2];
+      if (row < tile.p.rows && unit < tile.p.units)
+        store_as(sums_of(tile, tile.slice, row) + unit, values);
     }
-    for (int step = p.steps - 1; p.backward && step >= -1; --step) {
-      launch(streamed_backward_cells<Math, Cell>, cells, stream, p, buffers, step);
-      if (step >= 0) launch(streamed_backward_product<Product>, product, stream, p, buffers, step);
+    announce(tile.counter(1 + tile.column_tile));
+    STAMP(3, clock64());
+  }
+
+  // Adds the sums of all slices to the strands, in a fixed order.
+  template <class Rows>
+  __device__ static void absorb(const StreamedTile& tile, Strand (&strands)[kBatch], Rows row,
+                                int unit) {
+    constexpr int kSlicesAtOnce = 8 / sizeof(Element);
+#pragma unroll 1
+    for (int first = 0; first < tile.plan.slices; first += kSlicesAtOnce) {
+      typename Strand::Packed parts[kBatch * kSlicesAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch * kSlicesAtOnce; ++i) {
+        if (strands[i % kBatch].track.real && first + i / kBatch < tile.plan.slices)
+          parts[i] =
+              Strand::Packed::load(sums_of(tile, first + i / kBatch, row(i % kBatch)) + unit);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch * kSlicesAtOnce; ++i) {
+        float product[kStrand];
+        parts[i].unpack(product);
+        strands[i % kBatch].absorb(product);
+      }
     }
-  });
+  }
+
+  __device__ static void run(const StreamedArguments& arguments, Product& ring,
+                             const StreamedTile& tile, int round) {
+    const Problem& p = tile.p;
+    STAMP(0, clock64());
+    const int step = p.steps - 2 - round, apart = kWarps * tile.plan.slices;
+    const int unit = tile.column_tile * kStreamedTile + threadIdx.x % 32 * kStrand;
+#pragma unroll 1
+    for (int first = 0; first < tile.rows(); first += kBatch * apart) {
+      const auto line = [&](int i) {
+        return first + i * apart + tile.slice * kWarps + int(threadIdx.x / 32);
+      };
+      const auto row = [&](int i) { return tile.first_row() + line(i); };
+      with_array<kBatch>(
+          [&](int i) { return Strand(p, tile.layer, row(i), unit, line(i) < kStreamedTile); },
+          [&](Strand(&strands)[kBatch]) {
+            typename Strand::Fetched in[kBatch];
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) in[i] = strands[i].fetch(p, max(step, 0));
+            if (round >= 0 && first == 0) multiply(arguments, round, ring, tile);
+            // Loaded only now, these need no registers during the product.
+            strands[0].track.load_bias(p, tile.layer, strands[0].bias);
+#pragma unroll
+            for (Strand& strand : strands) {
+              strand.bias = strands[0].bias;
+              round < 0 ? strand.start(p) : strand.resume(p);
+            }
+            if (round >= 0) {
+              if (threadIdx.x % 32 == 0 && first == 0)
+                ptx::await_counter(tile.counter(1 + tile.column_tile),
+                                   (round + 1u) * tile.plan.slices);
+              __syncwarp();
+              STAMP(4, clock64());
+              absorb(tile, strands, row, unit);
+            }
+#ifdef TUNE
+            if (arguments.tune[0] & 1)
+#pragma unroll
+              for (Strand& strand : strands) strand.prefetch(p, max(step - 1, 0));
+#endif
+            STAMP(5, clock64());
+            if (step < 0) {
+#pragma unroll
+              for (Strand& strand : strands) strand.finish(p);
+              return;
+            }
+
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+              if (!strands[i].track.real) break;
+              const auto out = strands[i].retreat(step, strands[i].prepare(p, in[i]));
+#pragma unroll
+              for (int g = 0; g < Cell::kGates; ++g) {
+                float sides[kStrand];
+#pragma unroll
+                for (int u = 0; u < kStrand; ++u) sides[u] = out.hidden_side(u, g);
+                store_operand<Math>(tile, round + 1, row(i), g * p.units + unit, sides);
+              }
+              strands[i].store(p, step, out);
+              if (i > 0) strands[0].take_bias_gradient(strands[i]);
+            }
+            STAMP(6, clock64());
+            if (first + kBatch * apart >= tile.rows()) announce(tile.counter(0));
+#pragma unroll
+            for (Strand& strand : strands) strand.suspend(p);
+            strands[0].store_bias_gradient(p, true);
+            STAMP(7, clock64());
+          });
+    }
+  }
+};
+
+template <class Pass>
+__global__ __launch_bounds__(kThreads, 1) void streamed_recurrence(
+    const __grid_constant__ StreamedArguments arguments) {
+  typename Pass::Product ring(arguments.plan);
+  const int filler = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0) - kTileThreads / 32;
+  if (filler >= 0) {
+    ptx::lower_registers<kFillerRegisters>();
+    if (filler < 2) ring.fill(arguments, filler == 0);
+  } else {
+    ptx::raise_registers<kTileRegisters>();
+    for (int round = -1; round < arguments.problem.steps; ++round) {
+      for (uint32_t index = blockIdx.x; index < arguments.plan.tiles; index += gridDim.x)
+        Pass::run(arguments, ring, StreamedTile(arguments, index), round);
+    }
+  }
 }
 
 }  // namespace
 
-void run_streamed(const Problem& problem, const Device& device, cudaStream_t stream) {
-  with_math(problem.format, [&]<class Math>(Math) {
-    if (device.shared_bytes < 200 * 1024) return run_steps<Math, 64, 3>(problem, device, stream);
-    problem.rows > 64 ? run_steps<Math, 128, 6>(problem, device, stream)
-                      : run_steps<Math, 64, 8>(problem, device, stream);
+#ifdef TUNE
+int g_tune[4];
+long long* g_stamps;
+#endif
+void run_streamed(const Problem& p, const Device& device, cudaStream_t stream) {
+  StreamedArguments arguments{p, StreamedPlan(p, device)};
+#ifdef TUNE
+  std::copy_n(g_tune, 4, arguments.tune);
+  arguments.stamps = g_stamps;
+#endif
+  const StreamedPlan& plan = arguments.plan;
+  if (plan.workspace_bytes > p.workspace_bytes)
+    throw std::runtime_error("the workspace is too small: export this program again");
+  // The counters and the bias gradient start at zero, and so does the padding of the depth.
+  check(cudaMemsetAsync(p.workspace, 0, plan.sums_start, stream), "clearing the workspace");
+  const int64_t squares = ceil_div(p.units, 32);
+  const Grid grid{std::min<unsigned>(grid_size(plan.tiles), device.multiprocessors), kThreads,
+                  plan.shared_bytes, true};
+  with_math(p.format, [&]<class Math>(Math) {
+    launch(lay_out_weights<Math>, {grid_size(squares * squares * p.gates() * p.layers()), 256},
+           stream, arguments);
+    with_cell<Math::kExact>(p.cell, [&]<class Cell>(Cell) {
+      if (!p.backward)
+        return launch(streamed_recurrence<Forward<Math, Cell>>, grid, stream, arguments);
+      const int64_t biases = int64_t(p.layers()) * p.rows * Cell::kBiases * p.units;
+      check(cudaMemsetAsync(p.bias_gradient, 0, biases * sizeof(float), stream),
+            "clearing the bias gradient");
+      launch(streamed_recurrence<Backward<Math, Cell>>, grid, stream, arguments);
+    });
   });
 }
 
