@@ -6,18 +6,19 @@
 
 #include "xla/ffi/api/ffi.h"
 
-#define SEQOPS_HANDLERS(X)  \
-  X(rnn_forward)            \
-  X(rnn_backward)           \
-  X(ctc_forward)            \
-  X(ctc_backward)           \
-  X(ctc_align)              \
-  X(conv_dense)             \
-  X(conv_dense_weights)     \
-  X(conv_depthwise)         \
-  X(conv_depthwise_weights) \
-  X(conv_shallow)           \
-  X(conv_windows)           \
+#define SEQOPS_HANDLERS(X)    \
+  X(rnn_forward)              \
+  X(rnn_backward)             \
+  X(ctc_forward)              \
+  X(ctc_backward)             \
+  X(ctc_align)                \
+  X(conv_dense)               \
+  X(conv_dense_weights)       \
+  X(conv_depthwise)           \
+  X(conv_depthwise_weights)   \
+  X(conv_depthwise_activated) \
+  X(conv_shallow)             \
+  X(conv_windows)             \
   X(dropout)
 
 #define SEQOPS_DECLARE(name) XLA_FFI_DECLARE_HANDLER_SYMBOL(seqops_##name);

@@ -54,6 +54,22 @@ SHAPES = {
     ),
     "depthwise wide stride": (200, 12, 12, 20, {"groups": 12, "stride": 2, "padding": (3, 1)}),
     "stereo": (90, 2, 20, 5, {"stride": 2, "dilation": 3, "padding": (4, 1), "activation": "gelu"}),
+    "depthwise dilated": (
+        70,
+        12,
+        12,
+        3,
+        {"groups": 12, "dilation": 3, "padding": (1, 8), "activation": "gelu"},
+    ),
+    "depthwise padded past its taps": (80, 8, 8, 9, {"groups": 8, "padding": (11, 10)}),
+    "depthwise of even width": (256, 8, 8, 10, {"groups": 8, "dilation": 2, "padding": (9, 9)}),
+    "one span": (
+        257,
+        48,
+        48,
+        7,
+        {"groups": 3, "dilation": 5, "padding": (17, 13), "activation": "silu"},
+    ),
     "depthwise multiplier": (33, 6, 18, 3, {"groups": 6}),
 }
 

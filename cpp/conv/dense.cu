@@ -48,6 +48,9 @@ struct Cursor {
   }
 };
 
+// How a tile gets the positions that it reads.
+enum class Reading { kWindows, kWindowsWithStarts, kSpan };
+
 struct Tiling {
   int per_example;  // rows of the product
   int row_tiles, column_tiles, phases, common_factor;
@@ -92,6 +95,49 @@ struct WindowSource {
   __device__ void next() { cursor.next(); }
 };
 
+// With a stride of 1 and narrow bands, a tile's windows overlap so much that it copies the
+// positions under them just once, one to a line. Each tap then reads those lines with its own
+// shift.
+template <class Stage, class Element>
+struct SpanSource {
+  const Element* first;  // position `position`, which is line 0
+  int position, length, stride, lines, steps_per_tap;
+  int shift_per_tap, taps_left;
+  Place next;
+
+  __device__ void stay(uint32_t stage) {
+    next.stage = stage;
+    const int chunk = threadIdx.x % 8;
+    for (int line = threadIdx.x / 8; line < lines && chunk < 2 * steps_per_tap;
+         line += kTileThreads / 8) {
+      ptx::copy_async(stage + Stage::offset(line, chunk),
+                      first + int64_t(line) * stride + Stage::column(),
+                      uint32_t(position + line) < length);
+    }
+  }
+
+  // Past the last tap the weights are zeros, and meet that tap's lines again.
+  __device__ Place operator()(int) {
+    const Place place = next;
+    if (++next.step == steps_per_tap)
+      next.step = 0, next.shift += --taps_left > 0 ? shift_per_tap : 0;
+    return place;
+  }
+};
+
+// Forward, the weights are a row-major matrix of depth by columns.
+template <class Stage, class Element>
+struct WeightSource {
+  const Element* from;  // the thread's first copy of the stage
+  int stride, lines_left;
+
+  __device__ Copy at(int copy) const {
+    const int line = copy * Stage::kLinesPerPass;
+    return {from + int64_t(line) * stride, line < lines_left};
+  }
+  __device__ void next() { from += int64_t(Stage::kLines) * stride, lines_left -= Stage::kLines; }
+};
+
 // Transposed, the weights are read along their far channels, so they need no rearranging.
 template <class Stage, class Element>
 struct TransposedWeightSource {
@@ -112,9 +158,9 @@ struct TransposedWeightSource {
 
 template <class Math, bool kTransposed, int kColumns>
 using DenseProduct =
-    TileProduct<Math, 128, kColumns, Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
+    TileProduct<Math, kColumns, Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
 
-template <class Product, bool kTransposed, bool kStarts>
+template <class Product, bool kTransposed, Reading kReading>
 __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_convolution(
     const __grid_constant__ Problem p, const __grid_constant__ Pass pass, const Tiling tiling) {
   using Element = typename Product::Element;
@@ -137,26 +183,50 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   };
 
   const Cursor cursor(Product::A::column(), depth_channels, Product::kDepth);
-  WindowSource<typename Product::A, Element, kTransposed, kStarts> windows{p, walk, cursor};
-#pragma unroll
-  for (int copy = 0; copy < Product::A::kCopies; ++copy) {
-    const auto [example, q] = place(Product::A::line(copy));
-    windows.locate(copy, static_cast<const Element*>(read.data) + band * depth_channels,
-                   int64_t(group) * p.rows + example, q, example < p.rows);
-  }
   const int depth = walk.taps * depth_channels, stages = ceil_div(depth, Product::kDepth);
   const Element* weights = static_cast<const Element*>(pass.weights) +
                            int64_t(group) * p.taps * (p.near.channels / p.bands) * p.far.channels +
                            band * (p.far.channels / p.bands);
+  using A = typename Product::A;
+  using B = typename Product::B;
+  const auto multiply = [&](auto source) {
+    if constexpr (kTransposed) {
+      return Product::run(
+          stages, source,
+          TransposedWeightSource<B, Element>{p, walk, cursor, weights, first_column, columns});
+    } else {
+      const int column = first_column + B::column();
+      return Product::run(
+          stages, source,
+          WeightSource<B, Element>{weights + int64_t(B::line(0)) * p.far.channels + column,
+                                   p.far.channels, column < columns ? depth - B::line(0) : 0});
+    }
+  };
+
+  const Element* inputs = static_cast<const Element*>(read.data) + band * depth_channels;
   const float* tile;
-  if constexpr (kTransposed) {
-    const TransposedWeightSource<typename Product::B, Element> source{
-        p, walk, cursor, weights, first_column, columns};
-    tile = Product::run(stages, windows, source);
+  if constexpr (kReading == Reading::kSpan) {
+    const int64_t row = int64_t(group) * p.rows + first_example;
+    const int reach = (p.taps - 1) * p.dilation, shift = kTransposed ? reach : 0;
+    const int position = first_q + walk.read_offset - shift;
+    tile = multiply(SpanSource<A, Element>{inputs + (row * read.steps + position) * read.channels,
+                                           position,
+                                           read.length(row),
+                                           read.channels,
+                                           Product::kM + reach,
+                                           depth_channels / (2 * kWide<Element>),
+                                           walk.read_per_tap,
+                                           p.taps,
+                                           {.shift = shift}});
   } else {
-    const MatrixSource<typename Product::B, Element> source{
-        weights, p.far.channels, first_column, columns, 0, depth};
-    tile = Product::run(stages, windows, source);
+    WindowSource<A, Element, kTransposed, kReading == Reading::kWindowsWithStarts> windows{p, walk,
+                                                                                           cursor};
+#pragma unroll
+    for (int copy = 0; copy < A::kCopies; ++copy) {
+      const auto [example, q] = place(A::line(copy));
+      windows.locate(copy, inputs, int64_t(group) * p.rows + example, q, example < p.rows);
+    }
+    tile = multiply(windows);
   }
 
   constexpr int kWidth = kWide<Element>, kPerRow = Product::kN / kWidth;
@@ -185,29 +255,47 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   }
 }
 
-template <class Product, bool kTransposed, bool kStarts = false>
+template <class Product, bool kTransposed, Reading kReading = Reading::kWindows>
 void launch_dense(const Problem& p, const Pass& pass, cudaStream_t stream) {
   const Side& write = kTransposed ? p.near : p.far;
   Tiling tiling{};
   tiling.phases = kTransposed ? std::min(p.stride, write.steps) : 1;
   tiling.common_factor = std::gcd(p.stride, p.dilation);
   tiling.per_example = ceil_div(write.steps, kTransposed ? p.stride : 1);
+  int shared_bytes = Product::shared_bytes();
+  if (kReading == Reading::kSpan) {
+    tiling.per_example = round_up(tiling.per_example, Product::kM);
+    shared_bytes = Product::shared_bytes((Product::kM + (p.taps - 1) * p.dilation) * kLineBytes);
+  }
   tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, Product::kM));
   tiling.column_tiles = ceil_div(write.channels / p.bands, Product::kN);
   const int64_t blocks =
       int64_t(p.groups) * p.bands * tiling.row_tiles * tiling.phases * tiling.column_tiles;
-  launch(dense_convolution<Product, kTransposed, kStarts>,
-         {grid_size(blocks), Product::kThreads, Product::kSharedBytes}, stream, p, pass, tiling);
+  launch(dense_convolution<Product, kTransposed, kReading>,
+         {grid_size(blocks), Product::kThreads, shared_bytes}, stream, p, pass, tiling);
+}
+
+// A span must be shorter than the windows together, and fit the space of their three stages. Its
+// tiles end with each example, which wastes too much on short ones.
+bool suits_a_span(const Problem& p, const Side& read, const Side& write) {
+  const int band_bytes = read.channels / p.bands * element_bytes(p.format);
+  const int64_t reach = int64_t(p.taps - 1) * p.dilation;
+  return p.stride == 1 && !p.starts && band_bytes <= kLineBytes && band_bytes % 32 == 0 &&
+         p.taps > 1 && p.dilation <= 64 && reach <= 256 && write.steps >= 192;
 }
 
 template <class Math, bool kTransposed>
 void choose_tile(const Problem& p, const Pass& pass, cudaStream_t stream) {
+  using Narrow = DenseProduct<Math, kTransposed, 64>;
+  const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
   if (kTransposed && p.starts) {
-    launch_dense<DenseProduct<Math, true, 64>, true, true>(p, pass, stream);
-  } else if ((kTransposed ? p.near : p.far).channels / p.bands > 64) {
+    launch_dense<DenseProduct<Math, true, 64>, true, Reading::kWindowsWithStarts>(p, pass, stream);
+  } else if (write.channels / p.bands > 64) {
     launch_dense<DenseProduct<Math, kTransposed, 128>, kTransposed>(p, pass, stream);
+  } else if (suits_a_span(p, read, write)) {
+    launch_dense<Narrow, kTransposed, Reading::kSpan>(p, pass, stream);
   } else {
-    launch_dense<DenseProduct<Math, kTransposed, 64>, kTransposed>(p, pass, stream);
+    launch_dense<Narrow, kTransposed>(p, pass, stream);
   }
 }
 

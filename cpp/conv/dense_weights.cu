@@ -57,7 +57,7 @@ struct PositionSource {
 };
 
 template <class Math, int kColumns>
-using WeightProduct = TileProduct<Math, 128, kColumns, Along::kExtent, Along::kExtent>;
+using WeightProduct = TileProduct<Math, kColumns, Along::kExtent, Along::kExtent>;
 
 template <class Product, bool kStarts>
 __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_weight_gradient(
@@ -111,7 +111,7 @@ void launch_weights(const Problem& p, const WeightSums& sums, cudaStream_t strea
                         ceil_div(p.far.channels / p.bands, Product::kN);
   const unsigned blocks = grid_size(tiles * p.bands * sums.slices * p.groups);
   launch(dense_weight_gradient<Product, kStarts>,
-         {blocks, Product::kThreads, Product::kSharedBytes}, stream, p, sums);
+         {blocks, Product::kThreads, Product::shared_bytes()}, stream, p, sums);
 }
 
 }  // namespace

@@ -5,12 +5,18 @@
 namespace seqops::conv {
 namespace {
 
+#ifndef BLOCKS
+#define BLOCKS 3
+#endif
+// Few taps in 16 bits need few registers, and more loads in flight to fill the memory's bandwidth.
+template <class W>
+constexpr int kBlocksAtOnce =
+    W::kTaps == 4 && sizeof(typename W::Element) == 2 && !W::kStarts ? BLOCKS : 2;
+
 template <class W, bool kTransposed>
-__global__ __launch_bounds__(kDepthwiseThreads,
-                             2) void depthwise_convolution(const __grid_constant__ Problem p,
-                                                           const __grid_constant__ Pass pass,
-                                                           const Spacing spacing, int runs,
-                                                           int run_tiles) {
+__global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise_convolution(
+    const __grid_constant__ Problem p, const __grid_constant__ Pass pass, const Spacing spacing,
+    int runs, int run_tiles) {
   using Element = typename W::Element;
   const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
   const int channels = read.channels, near_step = spacing.near_step;
@@ -83,7 +89,14 @@ __global__ __launch_bounds__(kDepthwiseThreads,
 
   int64_t at = (row * write.steps + first) * channels + channel;
   const int64_t stride = int64_t(write_step) * channels;
-  if (pass.activation == Activation::kNone && first + (W::kRun - 1) * write_step < write_length) {
+  // The common cases have a path without a branch per position.
+  const bool silu = !kTransposed && pass.activation == Activation::kSilu && !pass.before_activation;
+  if ((silu || pass.activation == Activation::kNone) &&
+      first + (W::kRun - 1) * write_step < write_length) {
+    if (silu) {
+#pragma unroll
+      for (auto& sum : sums) activate<sizeof(Element) == 4>(Activation::kSilu, sum);
+    }
 #pragma unroll
     for (int r = 0; r < W::kRun; ++r, at += stride)
       store_as(static_cast<Element*>(write.data) + at, sums[r]);
@@ -100,7 +113,14 @@ __global__ __launch_bounds__(kDepthwiseThreads,
 
 void run_depthwise(const Problem& p, const Pass& pass, cudaStream_t stream) {
   if (toeplitz::serves(p)) return toeplitz::run(p, pass, stream);
-  with_window(p, [&]<class W>(W) {
+  with_window(p, [&]<class W0>(W0) {
+#ifdef RUN
+    using W =
+        std::conditional_t<W0::kWidth == 4 && !W0::kStarts && sizeof(typename W0::Element) == 2,
+                           Window<typename W0::Element, WIDTH, 4, RUN>, W0>;
+#else
+    using W = W0;
+#endif
     const Spacing spacing(p, W::kWidth);
     const int runs = pass.transposed ? run_count(p.near.steps, spacing.near_step, W::kRun)
                                      : run_count(p.far.steps, spacing.far_step, W::kRun);

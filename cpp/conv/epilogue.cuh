@@ -7,10 +7,40 @@
 namespace seqops::conv {
 
 template <bool kExact>
-__device__ inline float activate(Activation activation, float x) {
-  if (activation == Activation::kRelu) return x < 0.f ? 0.f : x;
-  if (activation == Activation::kGelu) return x * normcdff(x);
-  return kExact ? x / (1.f + expf(-x)) : x * ptx::reciprocal(1.f + ptx::exp2(x * -1.44269504f));
+__device__ inline float sigmoid(float x) {
+  return kExact ? 1.f / (1.f + expf(-x)) : ptx::reciprocal(1.f + ptx::exp2(x * -1.44269504f));
+}
+
+template <bool kExact, int kCount>
+__device__ inline void activate(Activation activation, float (&values)[kCount]) {
+  const auto each = [&](auto function) {
+#pragma unroll
+    for (float& value : values) value = function(value);
+  };
+  if (activation == Activation::kSilu) return each([](float x) { return x * sigmoid<kExact>(x); });
+  if (activation == Activation::kRelu) return each([](float x) { return x < 0.f ? 0.f : x; });
+  each([](float x) { return x * normcdff(x); });
+}
+
+// Not inlined: it is long, and its caller is unrolled many times.
+__device__ __noinline__ inline float gelu_slope(float x) {
+  return fmaf(x * 0.39894228f, expf(-0.5f * x * x), normcdff(x));
+}
+
+// Turns the gradients of an activation's outputs into those of its inputs `x`.
+template <bool kExact, int kCount>
+__device__ inline void through(Activation activation, const float (&x)[kCount],
+                               float (&gradients)[kCount]) {
+  const auto each = [&](auto slope) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) gradients[i] *= slope(x[i]);
+  };
+  if (activation == Activation::kRelu) return each([](float x) { return float(x > 0.f); });
+  if (activation == Activation::kGelu) return each([](float x) { return gelu_slope(x); });
+  each([](float x) {
+    const float s = sigmoid<kExact>(x);
+    return s * fmaf(x, 1.f - s, 1.f);
+  });
 }
 
 // Stores `sums`, which include the bias, at offset `at`; or zeros, if that lies in the padding.
@@ -21,8 +51,7 @@ __device__ inline void finish(const Pass& pass, void* data, int64_t at, bool ins
   for (float& sum : sums) sum = inside ? sum : 0.f;
   if (pass.activation != Activation::kNone) {
     if (pass.before_activation) store_as(static_cast<Element*>(pass.before_activation) + at, sums);
-#pragma unroll
-    for (float& sum : sums) sum = activate<sizeof(Element) == 4>(pass.activation, sum);
+    activate<sizeof(Element) == 4>(pass.activation, sums);
   }
   store_as(static_cast<Element*>(data) + at, sums);
 }

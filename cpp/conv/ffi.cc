@@ -51,9 +51,15 @@ void dense_weights(const Call& call) {
                     call.stream);
 }
 
+template <bool kActivated>
 void depthwise_weights(const Call& call) {
-  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call),
-                      call.operand(5).data(), call.result(1).data(), call.stream);
+  NearGradient near{{.weights = call.operand(5).data()}, call.result(1).data()};
+  if (kActivated) {
+    near.pass.bias = call.operand(6).data<float>();
+    near.pass.activation = activation_named(call.text("activation"));
+  }
+  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), near,
+                      call.stream);
 }
 
 }  // namespace
@@ -64,4 +70,5 @@ SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv
 SEQOPS_DEFINE_HANDLER(seqops_conv_shallow, seqops::conv::run_pass<seqops::conv::run_shallow>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_windows>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
-SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);
+SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights<false>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_activated, seqops::conv::depthwise_weights<true>);

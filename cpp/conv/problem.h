@@ -53,11 +53,17 @@ struct WeightSums {
 void run_dense(const Problem& problem, const Pass& pass, cudaStream_t stream);
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);
 
-// For one channel per band. `depthwise_gradients` also writes the near side's gradient if
-// `near_gradient` is set, which needs a stride of 1 and at most 4 taps.
+// The forward pass whose gradients are wanted, and where its near side's gradient goes.
+struct NearGradient {
+  Pass pass;
+  void* data;  // or null, if it is not wanted
+};
+
+// For one channel per band. `depthwise_gradients` can go back through the pass's activation, whose
+// input it computes again, given a stride of 1, at most 4 taps and a multiple of 4 channels.
 void run_depthwise(const Problem& problem, const Pass& pass, cudaStream_t stream);
-void depthwise_gradients(const Problem& problem, const WeightSums& sums, const void* weights,
-                         void* near_gradient, cudaStream_t stream);
+void depthwise_gradients(const Problem& problem, const WeightSums& sums, const NearGradient& near,
+                         cudaStream_t stream);
 
 // Forward only, for one band, a window of at most 64 bytes, and far channels as for `run_dense`.
 void run_shallow(const Problem& problem, const Pass& pass, cudaStream_t stream);

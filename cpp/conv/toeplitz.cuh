@@ -20,11 +20,18 @@ inline bool serves(const Problem& p) {
   return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 &&
          p.taps <= kMostTaps && p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 2 &&
          p.dilation <= 1 << 16 &&
-         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 144 * 1024;
+         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 160 * 1024;
+}
+
+constexpr int kWindowBytes = kWindow * 128, kTileBytes = kTile * 128;
+
+// How far a tile's window starts before it.
+constexpr int reach_behind(const Problem& p, bool transposed) {
+  return transposed ? (p.taps - 1) * p.dilation - p.padding : p.padding;
 }
 
 constexpr int tile_count(int positions, int dilation) {
-  return std::min(dilation, positions) * ceil_div(ceil_div(positions, dilation), kTile);
+  return dilation * ceil_div(ceil_div(positions, dilation), kTile);
 }
 
 // Where a line's 16 bytes for `warp` lie. A quarter of a warp reads four neighbouring lines of two
@@ -34,19 +41,19 @@ __device__ inline int place(int line, int warp) {
   return line * 128 + (warp ^ line % 4 ^ strip % 2 * 4 ^ strip & 6) * 16;
 }
 
-// Starts copying kLines positions of one example, with zeros outside its length.
+// kThreads threads start copying kLines positions of one example, with zeros outside its length.
 template <int kLines, class Element>
 __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int first_channel,
                             int first, int dilation) {
   const int chunk = threadIdx.x % 8, channel = first_channel + 8 * chunk;
   const uint32_t length = channel < side.channels ? side.length(row) : 0;
-  int position = first + threadIdx.x / 8 * dilation;
+  const int line = threadIdx.x % kThreads / 8;
+  int position = first + line * dilation;
   const Element* from = static_cast<const Element*>(side.data) +
                         (row * side.steps + position) * side.channels + channel;
 #pragma unroll
   for (int pass = 0; pass < kLines / 32; ++pass) {
-    ptx::copy_async(to + place(32 * pass + threadIdx.x / 8, chunk), from,
-                    uint32_t(position) < length);
+    ptx::copy_async(to + place(32 * pass + line, chunk), from, uint32_t(position) < length);
     position += 32 * dilation, from += int64_t(32 * dilation) * side.channels;
   }
 }
@@ -54,22 +61,28 @@ __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int firs
 // A block's walk through its slice of all examples' tiles.
 struct Walk {
   int64_t row;
-  int tile, tiles, left, dilation;
+  int start, phase, left;
+  const int positions, dilation;
 
   __device__ Walk(const Problem& p, int positions, int group, int slice, int slices)
-      : tiles(tile_count(positions, p.dilation)), dilation(p.dilation) {
+      : positions(positions), dilation(p.dilation) {
+    const int tiles = tile_count(positions, dilation);
     const int64_t all = int64_t(p.rows) * tiles, share = ceil_div(all, slices),
                   begin = share * slice;
-    row = int64_t(group) * p.rows + begin / tiles, tile = begin % tiles;
-    left = std::min(share, all - begin);
+    const int tile = begin % tiles;
+    row = int64_t(group) * p.rows + begin / tiles, left = std::min(share, all - begin);
+    phase = tile % dilation, start = (tile - phase) * kTile;
   }
-  __device__ int first() const { return tile / dilation * dilation * kTile + tile % dilation; }
+  __device__ int first() const { return start + phase; }
   __device__ void next() {
-    if (--left, ++tile == tiles) tile = 0, ++row;
+    if (--left, ++phase == dilation) phase = 0, start += dilation * kTile;
+    if (start >= positions) start = 0, ++row;
   }
 };
 
 void run(const Problem& problem, const Pass& pass, cudaStream_t stream);
-void weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);
+// Needs `reach_behind(problem, true) >= 0`. `near_gradient` may be null.
+void gradients(const Problem& problem, const WeightSums& sums, const void* weights,
+               void* near_gradient, cudaStream_t stream);
 
 }  // namespace seqops::conv::toeplitz

@@ -152,7 +152,15 @@ class Depthwise(Kernels):
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         return self._pass("conv_depthwise", x, (steps, x.shape[2]), self.kernel, **options)
 
-    def _sum(self, near: jax.Array, far: jax.Array, fused: bool) -> tuple[Any, ...]:
+    def _sum(
+        self,
+        handler: str,
+        near: jax.Array,
+        far: jax.Array,
+        *others: jax.Array | None,
+        **attributes: Any,
+    ) -> tuple[Any, ...]:
+        """`others` starts with the kernel, or with `None` if the near gradient is not wanted."""
         taps, _, channels = self.kernel.shape
         # Blocks per slice. One of the tensor-core kernel's fills an SM, and so counts twice.
         tiles = math.ceil(channels / 256) * math.ceil(taps / 4)
@@ -160,19 +168,27 @@ class Depthwise(Kernels):
             tiles = math.ceil(channels / 64) * (4 // near.dtype.itemsize)
         results = [
             _partial_sums(far, taps, tiles, 128),
-            Result(near.shape[1:], near.dtype) if fused else None,
+            None if others[0] is None else Result(near.shape[1:], near.dtype),
         ]
         total, d_near = self._call(
-            "conv_depthwise_weights", near, [far, Shared(self.kernel if fused else None)], results
+            handler, near, [far, *map(Shared, others)], results, **attributes
         )
         return d_near, total[:, :-1, None].sum(0), total[:, -1].sum(0)
 
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._sum(near, far, fused=False)[1:]
+        return self._sum("conv_depthwise_weights", near, far, None)[1:]
 
     def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
-        fused = self.kernel.shape[0] <= 4 and self.config.stride == 1
-        return self._sum(x, dy, fused) if fused else super().gradients(x, dy)
+        return self._sum("conv_depthwise_weights", x, dy, self.kernel)
+
+    def activated_gradients(
+        self, x: jax.Array, dy: jax.Array, bias: jax.Array | None
+    ) -> tuple[jax.Array, ...]:
+        """Goes back through the activation too, where `fuses_activation_gradient`."""
+        bias = None if bias is None else bias.astype(jnp.float32)
+        return self._sum(
+            "conv_depthwise_activated", x, dy, self.kernel, bias, activation=self.config.activation
+        )
 
 
 class FewChannels(Kernels):
@@ -204,13 +220,25 @@ class FewChannels(Kernels):
         return d_kernel[0, : taps * channels].reshape(self.kernel.shape), total
 
 
+def _is_depthwise(config: Config, kernel_shape: tuple[int, ...]) -> bool:
+    _, near, far = kernel_shape
+    # The depthwise kernels count 32 steps of this length in 32 bits.
+    return near == 1 and far == config.groups and math.lcm(config.stride, config.dilation) <= 2**24
+
+
+def fuses_activation_gradient(config: Config, kernel_shape: tuple[int, ...]) -> bool:
+    """Whether the gradient's kernel computes the activation's input again, so none is saved."""
+    taps, _, channels = kernel_shape
+    short = taps <= 4 and config.stride == 1 and channels % 4 == 0
+    return config.activation is not None and short and _is_depthwise(config, kernel_shape)
+
+
 def choose(config: Config, launch: Launcher, operands: Arrays) -> Kernels:
     """The kernels for a convolution."""
     x, kernel = operands["x"], operands["kernel"].astype(operands["x"].dtype)
-    taps, near, far = kernel.shape
+    taps, near, _ = kernel.shape
     kind: type[Kernels] = Dense
-    # The depthwise kernels count 32 steps of this length in 32 bits.
-    if near == 1 and far == config.groups and math.lcm(config.stride, config.dilation) <= 2**24:
+    if _is_depthwise(config, kernel.shape):
         kind = Depthwise
     elif config.groups == 1 and near * x.dtype.itemsize < 16 and 1 < taps <= _MOST_WINDOW // near:
         kind = FewChannels

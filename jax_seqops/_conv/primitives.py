@@ -1,5 +1,7 @@
 """Convolution, transposed or not, as an op."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -9,17 +11,19 @@ from jax_seqops._core import numerics
 from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
-from jax_seqops._core.primitive import Results, Shapes
+from jax_seqops._core.primitive import Results
 
 
-def _results(config: Config, shapes: Shapes) -> Results:
+def _results(config: Config, shapes: dict[str, Any]) -> Results:
     _, near, far = shapes["kernel"].shape
     channels = near * config.groups if config.transposed else far
     return {"y": Result((config.steps, channels), shapes["x"].dtype)}
 
 
-def _saved(config: Config, shapes: Shapes) -> Results:
-    return {"before_activation": _results(config, shapes)["y"]} if config.activation else {}
+def _saved(config: Config, shapes: dict[str, Any]) -> Results:
+    if not config.activation or kernels.fuses_activation_gradient(config, shapes["kernel"].shape):
+        return {}
+    return {"before_activation": _results(config, shapes)["y"]}
 
 
 def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kernels:
@@ -36,7 +40,7 @@ def _forward(
         transposed=config.transposed,
         bias=operands.get("bias"),
         activation=config.activation,
-        save=save and config.activation is not None,
+        save=save and bool(_saved(config, operands)),
     )
     return {"y": y}, {"before_activation": before[0]} if before else {}
 
@@ -45,7 +49,7 @@ def _backward(
     config: Config, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays
 ) -> Arrays:
     passes, x, dy = _passes(config, launch, operands), operands["x"], gradients["y"]
-    if config.activation:
+    if "before_activation" in saved:
         before = saved["before_activation"].astype(jnp.float32)
         (wide,) = jax.vjp(ACTIVATIONS[config.activation], before)[1](dy.astype(jnp.float32))
         dy = wide.astype(dy.dtype)
@@ -55,6 +59,9 @@ def _backward(
         d_bias = numerics.zero_padding(dy, operands.get("out_lengths")).sum(
             (0, 1), dtype=jnp.float32
         )
+    elif kernels.fuses_activation_gradient(config, operands["kernel"].shape):
+        assert isinstance(passes, kernels.Depthwise)
+        dx, d_kernel, d_bias = passes.activated_gradients(x, dy, operands.get("bias"))
     else:
         dx, d_kernel, d_bias = passes.gradients(x, dy)
     return {"x": dx, "kernel": d_kernel, "bias": d_bias}

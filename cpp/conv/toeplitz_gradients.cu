@@ -1,0 +1,167 @@
+// All gradients of a depthwise convolution on tensor cores, from one reading of each side. A stage
+// is a tile of near positions and the window of far gradients that they meet. Half the block slides
+// the weights along that window, and the other half sums its products with the tile.
+#include "conv/toeplitz_slider.cuh"
+
+#ifndef SLIDER
+#define SLIDER 112
+#endif
+namespace seqops::conv::toeplitz {
+namespace {
+
+constexpr int kStages = 4, kStageBytes = kWindowBytes + kTileBytes;
+constexpr int kSummerRegisters = 256 - SLIDER, kSliderRegisters = SLIDER;
+constexpr int kSharedBytes = kStages * kStageBytes + kTileBytes;
+
+// Each product sums, over the strips, eight near positions times eight far ones. A tap's gradient
+// is then the sum along one diagonal.
+template <class Math>
+class WeightSummer {
+  using Element = typename Math::Element;
+  static constexpr int kWarps = kThreads / 32, kLineFloats = 8 * kSteps + 1;
+
+ public:
+  // The bias takes kTile lines of the window from `own_line` on, which no other tile takes.
+  __device__ void add(uint32_t window, uint32_t tile, int own_line) {
+    // A warp adds up one strip, and a lane one pair of channels.
+#pragma unroll 4
+    for (int line = 0; line < kStrip; ++line) {
+      const auto pair = ptx::load_shared<Pack<Element, 2>>(
+          window + place(own_line + warp() * kStrip + line, quad()) + 4 * member());
+      bias_[0] += pair[0], bias_[1] += pair[1];
+    }
+#pragma unroll
+    for (int run = 0; run < kStrip; run += 8) {
+      const auto load = [&](uint32_t side, int half, int step) {
+        return ptx::load_shared<WidePack<Element>>(
+            side + place((2 * member() + half) * kStrip + run + 8 * step + quad(), warp()));
+      };
+      const WidePack<Element> near[] = {load(tile, 0, 0), load(tile, 1, 0)};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const WidePack<Element> far[] = {load(window, 0, step), load(window, 1, step)};
+#pragma unroll
+        for (int pair = 0; pair < kPairs; ++pair) {
+          Math::mma(sum_[pair][step], ptx::split_halves(near[0].words[pair], near[1].words[pair]),
+                    far[0].words[pair], far[1].words[pair]);
+        }
+      }
+    }
+  }
+
+  // `to` is the slice's sums at the block's first channel, and `channels` counts from there.
+  __device__ void store(const Problem& p, float* to, int channels, float* scratch) const {
+    const int thread = threadIdx.x % kThreads;
+    float* biases = scratch + kWarps * 16 * kLineFloats;
+    store_as(biases + 2 * thread, bias_);
+    ptx::barrier_sync(2, kThreads);
+    if (thread < min(kChannels, channels)) {
+      float total = 0.f;
+      for (int strip = 0; strip < kWarps; ++strip) total += biases[strip * kChannels + thread];
+      to[int64_t(p.taps) * p.near.channels + thread] = total;
+    }
+
+    // A pair at a time, each warp lays its sums out as [channel][near position][far position].
+    float* lines = scratch + warp() * 16 * kLineFloats;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        float* line = lines + (8 * c + quad()) * kLineFloats;
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; ++i)
+          line[i / 2 * 8 + 2 * member() + i % 2] = sum_[pair][i / 2][2 * c + i % 2];
+      }
+      __syncwarp();
+      const int c = thread % 2, channel = 8 * warp() + 2 * pair + c;
+      for (int diagonal = thread % 32 / 2; diagonal < p.taps && channel < channels;
+           diagonal += 16) {
+        float total = 0.f;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) total += lines[(8 * c + i) * kLineFloats + i + diagonal];
+        to[int64_t(p.taps - 1 - diagonal) * p.near.channels + channel] = total;
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  __device__ static int warp() { return threadIdx.x % kThreads / 32; }
+  __device__ static int quad() { return threadIdx.x % 32 / 4; }
+  __device__ static int member() { return threadIdx.x % 4; }
+
+  float sum_[kPairs][kSteps][4] = {}, bias_[2] = {};
+};
+
+template <class Math>
+__global__ __launch_bounds__(2 * kThreads,
+                             1) void toeplitz_gradients(const __grid_constant__ Problem p,
+                                                        const WeightSums out, const void* weights,
+                                                        void* near_gradient) {
+  using Element = typename Math::Element;
+  extern __shared__ __align__(128) char shared[];
+  const uint32_t stages = ptx::shared_address(shared);
+  const int channels = p.near.channels;
+  Digits digits{blockIdx.x};
+  const int first_channel = digits.take(ceil_div(channels, kChannels)) * kChannels;
+  const int slice = digits.take(out.slices), group = digits.rest;
+  const int behind = reach_behind(p, true), own_line = min(behind / p.dilation, kWindow - kTile);
+  Walk walk(p, max(p.near.steps, p.far.steps + behind - own_line * p.dilation), group, slice,
+            out.slices);
+
+  const auto meet = [] { ptx::barrier_meet(3, 2 * kThreads); };
+
+  if (__shfl_sync(ptx::kAllLanes, threadIdx.x, 0) < kThreads) {
+    ptx::lower_registers<kSliderRegisters>();
+    const Pass pass{.transposed = true, .weights = weights};
+    const Slider<Math> slider(p, pass, group, near_gradient ? first_channel : channels);
+    const Side written{near_gradient, p.near.steps, channels, p.near.lengths};
+#pragma unroll 1
+    for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
+      meet();
+      if (near_gradient)
+        slider.run(stages + stage * kStageBytes, stages + kStages * kStageBytes, written, walk);
+    }
+    return meet();
+  }
+
+  // This half has less to do, so it also fills the stages, and its walk runs ahead.
+  const auto fill_next = [&](int stage) {
+    const uint32_t window = stages + stage * kStageBytes;
+    if (walk.left > 0) {
+      fill<kWindow, Element>(window, p.far, walk.row, first_channel, walk.first() - behind,
+                             p.dilation);
+      fill<kTile, Element>(window + kWindowBytes, p.near, walk.row, first_channel, walk.first(),
+                           p.dilation);
+    }
+    ptx::commit_copies();
+    walk.next();
+  };
+  for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
+  ptx::raise_registers<kSummerRegisters>();
+  WeightSummer<Math> summer;
+#pragma unroll 1
+  for (int stage = 0; walk.left + kStages - 1 > 0; stage = (stage + 1) % kStages) {
+    ptx::await_copies<kStages - 2>();
+    meet();
+    fill_next((stage + kStages - 1) % kStages);
+    const uint32_t window = stages + stage * kStageBytes;
+    summer.add(window, window + kWindowBytes, own_line);
+  }
+  meet();
+  const int64_t part = int64_t(group) * out.slices + slice;
+  summer.store(p, out.data + part * (p.taps + 1) * channels + first_channel,
+               channels - first_channel, reinterpret_cast<float*>(shared));
+}
+
+}  // namespace
+
+void gradients(const Problem& p, const WeightSums& sums, const void* weights, void* near_gradient,
+               cudaStream_t stream) {
+  const int64_t blocks = int64_t(p.groups) * sums.slices * ceil_div(p.near.channels, kChannels);
+  launch(p.format == Format::kFloat16 ? toeplitz_gradients<Float16Math>
+                                      : toeplitz_gradients<Bfloat16Math>,
+         {grid_size(blocks), 2 * kThreads, kSharedBytes}, stream, p, sums, weights, near_gradient);
+}
+
+}  // namespace seqops::conv::toeplitz
