@@ -18,7 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import convolution, ctc, model, recurrent, tables, timing
-from benchmarks.contenders import DTYPES, OURS
+from benchmarks.contenders import DTYPES, OURS, Data, Jitted
 from benchmarks.measure import Trial
 
 SUITES: dict[str, Sequence[Any]] = {
@@ -87,6 +87,11 @@ def select(arguments: argparse.Namespace, done: dict[str, Any]) -> list[Trial]:
 
 def compiled(trials: list[Trial]) -> Iterator[Trial]:
     """Compiles enough of `trials` at a time to fill all cores, and none while one is timed."""
+
+    def compile_in_turn(chain: list[Jitted], data: Data) -> None:
+        for contender in chain:
+            contender.compile(data)
+
     cores = os.cpu_count() or 1
     while trials:
         batch = [trials.pop(0)]
@@ -94,9 +99,11 @@ def compiled(trials: list[Trial]) -> Iterator[Trial]:
             batch.append(trials.pop(0))
         with ThreadPoolExecutor(cores) as pool:
             list(pool.map(Trial.load, batch))
-            for job in [pool.submit(c.compile, t.data) for t in batch for c in t.to_compile()]:
+            jobs = [pool.submit(compile_in_turn, c, t.data) for t in batch for c in t.to_compile()]
+            for job in jobs:
                 job.result()
-        yield from batch
+        while batch:
+            yield batch.pop(0)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -41,15 +42,11 @@ class Ready:
     """The output, then in training the gradients of x and any weights, in our layout."""
     peak_bytes: int | None
     """Of results and scratch space, without the inputs."""
-    compile_seconds: float | None = None
     profiled: bool = True
 
 
 class Contender(Protocol):
     label: Label
-
-    def compile(self, data: Data) -> None:
-        """Runs beside other compilations, before anything is timed."""
 
     def ready(self, data: Data) -> Ready: ...
 
@@ -74,6 +71,14 @@ def _swap(x: jax.Array, axes: tuple[int, int] | None) -> jax.Array:
     return x if axes is None else x.swapaxes(*axes)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _inputs(
+    dtype: str, swap: tuple[int, int] | None, x: jax.Array, weights: Any, cotangent: jax.Array
+) -> tuple[Any, ...]:
+    arrays = _swap(x, swap), weights, _swap(cotangent, swap)
+    return jax.tree.map(lambda array: array.astype(dtype), arrays)
+
+
 @dataclasses.dataclass
 class Jitted:
     """`function(x, weights)` under `jit`. It takes and gives data with the axes `swap` swapped."""
@@ -81,10 +86,10 @@ class Jitted:
     label: Label
     function: Callable[[jax.Array, Any], jax.Array]
     swap: tuple[int, int] | None = None
+    compiler_options: dict[str, Any] | None = None
 
     def _arguments(self, data: Data) -> tuple[Any, ...]:
-        arrays = _swap(data.x, self.swap), data.weights, _swap(data.cotangent, self.swap)
-        return jax.tree.map(lambda array: array.astype(self.label.dtype), arrays)
+        return _inputs(self.label.dtype, self.swap, data.x, data.weights, data.cotangent)
 
     def _step(self, x: jax.Array, weights: Any, cotangent: jax.Array) -> list[jax.Array]:
         if self.label.mode == "forward":
@@ -92,14 +97,21 @@ class Jitted:
         y, pull_back = jax.vjp(self.function, x, weights)
         return jax.tree.leaves((y, pull_back(cotangent.astype(y.dtype))))
 
+    def _compile(self, arguments: tuple[Any, ...], name: str) -> Any:
+        def step(*arguments: Any) -> list[jax.Array]:
+            return self._step(*arguments)
+
+        step.__name__ = name
+        return jax.jit(step, compiler_options=self.compiler_options).lower(*arguments).compile()
+
     def compile(self, data: Data) -> None:
-        shapes = jax.eval_shape(lambda: self._arguments(data))
-        start = time.perf_counter()
-        self._compiled = jax.jit(lambda *args: self._step(*args)).lower(*shapes).compile()
-        # With a persistent cache, this would time a lookup.
-        self._seconds = (
-            None if jax.config.jax_compilation_cache_dir else time.perf_counter() - start
-        )
+        self._compiled = self._compile(self._arguments(data), "step")
+
+    def compile_seconds(self, data: Data) -> float:
+        """Compiles again under a new name, so only XLA's tuning of its products is remembered."""
+        arguments, start = self._arguments(data), time.perf_counter()
+        self._compile(arguments, f"step_{uuid.uuid4().hex}")
+        return time.perf_counter() - start
 
     def ready(self, data: Data) -> Ready:
         call = functools.partial(self._compiled, *self._arguments(data))
@@ -110,7 +122,7 @@ class Jitted:
 
         memory: Any = self._compiled.memory_analysis()
         peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
-        return Ready(call, jax.block_until_ready, results, peak, self._seconds)
+        return Ready(call, jax.block_until_ready, results, peak)
 
 
 @functools.cache
@@ -138,9 +150,6 @@ class Torch:
     """Never profiled, as that may lose the CUDA context. Eager runs the same kernels."""
     contiguous: bool = True
     """False keeps our order in memory under the swapped axes."""
-
-    def compile(self, data: Data) -> None:
-        torch()
 
     def ready(self, data: Data) -> Ready:
         t, train = torch(), self.label.mode == "train"

@@ -38,6 +38,7 @@ class Convolution:
     groups: int = 1
     transposed: bool = False
     channels_first: bool = False
+    silu: bool = False
     dtype: str = "bfloat16"
     forced: bool = False
     """Whether to also time `implementation="cuda"`, where `None` may choose XLA."""
@@ -47,7 +48,9 @@ class Convolution:
         options = [
             f"{n} {v}" for n in ("stride", "dilation", "groups") if (v := getattr(self, n)) > 1
         ]
-        return ", ".join([sizes, *options, *["transposed"] * self.transposed])
+        return ", ".join(
+            [sizes, *options, *["transposed"] * self.transposed, *["SiLU"] * self.silu]
+        )
 
     def _out_steps(self) -> int:
         span = (self.taps - 1) * self.dilation + 1
@@ -75,6 +78,8 @@ class Convolution:
         self, x: jax.Array, weights: Any, channels_first: bool = False, **options: Any
     ) -> Any:
         kernel, bias = weights
+        if self.silu:
+            options["activation"] = "silu"
         return (so.conv_transpose1d if self.transposed else so.conv1d)(
             x,
             kernel.T if channels_first else kernel,
@@ -108,7 +113,8 @@ class Convolution:
                 numbers,
                 self.groups,
             )
-        return y + (bias[:, None] if self.channels_first else bias)
+        y += bias[:, None] if self.channels_first else bias
+        return jax.nn.silu(y) if self.silu else y
 
     def _shifted_sums(self, x: jax.Array, weights: Any) -> jax.Array:
         kernel, bias = weights
@@ -116,7 +122,7 @@ class Convolution:
         taps = (
             x[:, k * self.dilation :][:, : self._out_steps()] * kernel[k] for k in range(self.taps)
         )
-        y = sum(taps, bias)
+        y = jax.nn.silu(sum(taps, bias)) if self.silu else sum(taps, bias)
         return y.swapaxes(1, 2) if self.channels_first else y
 
     def _torch(self, dtype: str, channels_last: bool, weights: Any) -> tuple[Callable, list[Any]]:
@@ -134,7 +140,7 @@ class Convolution:
         def function(x: Any) -> Any:
             # PyTorch pads both ends alike, and a causal layer drops the excess.
             y = convolve(x[:, :, None], kernel, bias, padding=(0, self.padding[0]), **options)
-            y = y.squeeze(2)
+            y = t.nn.functional.silu(y.squeeze(2)) if self.silu else y.squeeze(2)
             return y if y.shape[2] == self._out_steps() else y[..., : self._out_steps()]
 
         return function, [kernel, bias]
@@ -229,10 +235,11 @@ class Dropout:
         yield Torch(Label("torch", "", dtype, mode), build)
 
 
+_MAMBA = Convolution("mamba", 8, 4096, 2048, 2048, 4, (3, 0), groups=2048)
 _CONFORMER = Convolution("conformer", 32, 1000, 512, 512, 31, (15, 15), groups=512)
 _TCN = Convolution("tcn", 32, 4096, 64, 64, 3, (32, 0), dilation=16)
 CASES = [
-    Convolution("mamba", 8, 4096, 2048, 2048, 4, (3, 0), groups=2048),
+    _MAMBA,
     _CONFORMER,
     Convolution("waveform", 16, 160_000, 1, 512, 10, stride=5),
     _TCN,
@@ -249,5 +256,6 @@ CASES = [
         dataclasses.replace(c, name=f"{c.name}-channels-first", channels_first=True)
         for c in (_CONFORMER, _TCN)
     ),
+    dataclasses.replace(_MAMBA, name="mamba-silu", silu=True),
     StreamingStep("mamba-step", 8, 2048, 4),
 ]

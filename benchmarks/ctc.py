@@ -21,23 +21,30 @@ class Ctc:
     classes: int
     width: int
     align: bool = False
+    padded: int = 1
+    """How many times as long as their lengths the logits and the labels are."""
 
     def describe(self) -> str:
-        return f"B={self.batch}, T={self.frames}, V={self.classes}, L={self.width}"
+        return f"B={self.batch}, T={self.frames}, V={self.classes}, L={self.width}" + (
+            f", both padded to {self.padded} times that" if self.padded > 1 else ""
+        )
 
     def _labels(self) -> np.ndarray:
         return np.random.default_rng(0).integers(
-            1, self.classes, (self.batch, self.width), np.int32
+            1, self.classes, (self.batch, self.padded * self.width), np.int32
         )
 
     def data(self) -> Data:
         return Data(
-            normal(1, (self.batch, self.frames, self.classes)), (), normal(2, (self.batch,))
+            normal(1, (self.batch, self.padded * self.frames, self.classes)),
+            (),
+            normal(2, (self.batch,)),
         )
 
     def _ours(self, implementation: Any, x: jax.Array, weights: Any) -> jax.Array:
         if not self.align:
-            return so.ctc_loss(x, self._labels(), implementation=implementation)
+            lengths = (np.full(self.batch, n) for n in (self.frames, self.width) if self.padded > 1)
+            return so.ctc_loss(x, self._labels(), *lengths, implementation=implementation)
         path, log_prob = so.ctc_align(x, self._labels(), implementation=implementation)
         return jnp.concatenate([path.astype(log_prob.dtype), log_prob[:, None]], axis=1)
 
@@ -63,6 +70,8 @@ class Ctc:
         if dtype != "float32" or (self.align and mode == "train"):
             return
         yield Jitted(Label(OURS, "", dtype, mode), functools.partial(self._ours, None))
+        if self.padded > 1:
+            return
         if self.align:
             yield Jitted(Label("xla", "reference", dtype, mode), self.reference())
             return
@@ -78,5 +87,6 @@ CASES = [
     Ctc("hanzi", 32, 250, 5000, 30),
     Ctc("ocr", 256, 64, 100, 16),
     Ctc("long", 8, 4000, 32, 1000),
+    Ctc("chars-padded", 32, 500, 32, 150, padded=4),
     Ctc("chars-align", 32, 500, 32, 150, align=True),
 ]

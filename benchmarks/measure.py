@@ -1,28 +1,49 @@
 """Checks and times the contenders of one case."""
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import timing
 from benchmarks.contenders import OURS, Case, Contender, Data, Jitted, Label, Ready
+from benchmarks.tables import Row
 
 # Of gradients, as documented. A peer only has to show that it computes the same thing.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 5e-3, "float32": 5e-3}
 _PEER_TOLERANCE = 0.25
 # Below this, the host's time to launch a call hides the GPU's.
 _LEAST_WALL_MS = 0.5
+# The reference's speed does not matter.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @jax.jit
-def _error(found: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
-    pairs = zip(found, expected, strict=False)
-    errors = [jnp.sum((a.astype(b.dtype) - b) ** 2) / jnp.sum(b**2) for a, b in pairs]
-    return jnp.sqrt(jnp.stack(errors).max())
+def _error(found: jax.Array, expected: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.sum((found.astype(expected.dtype) - expected) ** 2) / jnp.sum(expected**2))
+
+
+def _checked(contender: Contender, data: Data, expected: Any) -> tuple[Row, Ready | None]:
+    """A contender that fails gets a row that says why, and is not timed."""
+    label = contender.label
+    row = dataclasses.asdict(label)
+    try:
+        ready = contender.ready(data)
+        if expected is not None:
+            row["error"] = float(np.max(list(map(_error, ready.results(), expected))))
+            if not row["error"] <= (
+                _TOLERANCES[label.dtype] if label.library == OURS else _PEER_TOLERANCE
+            ):
+                raise ValueError(f"wrong result, with a relative error of {row['error']:.2g}")
+    except (RuntimeError, ValueError) as error:
+        print(f"{label}: {error}", file=sys.stderr)
+        return row | {"failure": str(error).splitlines()[0]}, None
+    return row | {"peak_bytes": ready.peak_bytes}, ready
 
 
 @dataclasses.dataclass
@@ -37,7 +58,9 @@ class Trial:
     def __post_init__(self) -> None:
         function = self.case.reference() if self.checked else None
         mode = max(contender.label.mode for contender in self.contenders)
-        self.reference = function and Jitted(Label("reference", "", "float32", mode), function)
+        self.reference = function and Jitted(
+            Label("reference", "", "float32", mode), function, None, _UNTUNED
+        )
 
     def load(self) -> None:
         self.data: Data = self.case.data()
@@ -48,46 +71,47 @@ class Trial:
         shape = self.case.describe() if hasattr(self.case, "describe") else ""
         return {"shape": shape} | {name: getattr(self.case, name)() for name in names}
 
-    def to_compile(self) -> list[Contender]:
-        return [*self.contenders, *filter(None, [self.reference])]
+    def to_compile(self) -> list[list[Jitted]]:
+        """In chains whose members share their products, so that XLA tunes each only once."""
+        chains: dict[tuple[str, str], list[Jitted]] = {}
+        for contender in [*self.contenders, *filter(None, [self.reference])]:
+            if isinstance(contender, Jitted):
+                label = contender.label
+                chains.setdefault((label.library, label.dtype), []).append(contender)
+        return list(chains.values())
 
-    def _measure(self, label: Label, ready: Ready, expected: Any) -> dict[str, Any]:
-        row: dict[str, Any] = dataclasses.asdict(label)
-        if expected is not None:
-            row["error"] = float(_error(ready.results(), expected))
-            if not row["error"] <= (
-                _TOLERANCES[label.dtype] if label.library == OURS else _PEER_TOLERANCE
-            ):
-                raise ValueError(f"wrong result, with a relative error of {row['error']:.2g}")
-        row["wall_ms"] = timing.wall_ms(ready)
-        return row | {"peak_bytes": ready.peak_bytes, "compile_seconds": ready.compile_seconds}
+    def _profile(self, timed: list[tuple[Row, Ready]], show_kernels: bool) -> None:
+        ours = [row["wall_ms"] for row, _ in timed if row["library"] == OURS]
+        by_gpu = self.suite == "ctc" or min(ours, default=_LEAST_WALL_MS) < _LEAST_WALL_MS
+        profiled = [
+            (row, ready)
+            for row, ready in timed
+            if ready.profiled and (by_gpu or (show_kernels and row["library"] == OURS))
+        ]
+        summaries = timing.gpu_ms([ready for _, ready in profiled]) if profiled else []
+        for (row, _), (busy, kernels) in zip(profiled, summaries, strict=True):
+            if by_gpu:
+                row["gpu_ms"] = busy
+            if show_kernels and row["library"] == OURS:
+                row["kernels"] = kernels
 
-    def run(self, show_kernels: bool) -> list[dict[str, Any]]:
-        """One row per contender. A peer that fails gets a row that says why."""
+    def run(self, show_kernels: bool) -> list[Row]:
+        """One row per contender."""
         expected = self.reference.ready(self.data).results() if self.reference else None
-        rows = []
+        check = functools.partial(_checked, data=self.data, expected=expected)
+        jitted = [c for c in self.contenders if isinstance(c, Jitted)]
+        # Checks compile small programs of their own. PyTorch cannot capture a graph beside them.
+        with ThreadPoolExecutor() as pool:
+            checked = list(pool.map(check, jitted))
+        checked += [check(c) for c in self.contenders if not isinstance(c, Jitted)]
+
         for mode in sorted({contender.label.mode for contender in self.contenders}):
-            timed = []
-            for contender in (c for c in self.contenders if c.label.mode == mode):
-                try:
-                    ready = contender.ready(self.data)
-                    rows.append(self._measure(contender.label, ready, expected))
-                    timed.append((rows[-1], ready))
-                except (RuntimeError, ValueError) as error:
-                    failure = str(error).splitlines()[0]
-                    print(f"{self.case.name}, {contender.label}: {failure}", file=sys.stderr)
-                    rows.append(dataclasses.asdict(contender.label) | {"failure": failure})
-            ours = [row["wall_ms"] for row, _ in timed if row["library"] == OURS]
-            by_gpu = self.suite == "ctc" or min(ours, default=_LEAST_WALL_MS) < _LEAST_WALL_MS
-            profiled = [
-                (row, ready)
-                for row, ready in timed
-                if ready.profiled and (by_gpu or (show_kernels and row["library"] == OURS))
-            ]
-            summaries = timing.gpu_ms([ready for _, ready in profiled]) if profiled else []
-            for (row, _), (busy, kernels) in zip(profiled, summaries, strict=True):
-                if by_gpu:
-                    row["gpu_ms"] = busy
-                if show_kernels and row["library"] == OURS:
-                    row["kernels"] = kernels
-        return rows
+            timed = [(row, ready) for row, ready in checked if ready and row["mode"] == mode]
+            for row, ready in timed:
+                row["wall_ms"] = timing.wall_ms(ready)
+            self._profile(timed, show_kernels)
+        for contender, (row, _) in zip(jitted, checked, strict=False):
+            if (row["library"], row["mode"]) == (OURS, "train"):
+                row["compile_seconds"] = contender.compile_seconds(self.data)
+                break
+        return [row for row, _ in checked]

@@ -33,7 +33,9 @@ def _memory(found: Match | None) -> str:
 
 
 def _compile_time(found: Match | None) -> str:
-    return f"{found.ours['compile_seconds']:.1f}" if found and found.ours["compile_seconds"] else ""
+    return (
+        f"{found.ours['compile_seconds']:.1f}" if found and "compile_seconds" in found.ours else ""
+    )
 
 
 def _share(case: dict[str, Any], forward: Match | None) -> str:
