@@ -50,7 +50,7 @@ class Draw:
 def recurrent(draw, implementation, large):
     cell, both = draw.one("cell", *CELLS), draw.one("bidirectional", False, True)
     hidden = draw.near("hidden", 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
-    batch = draw.near("batch", 2, 4, 8, 16, *[64, 132] * (large and hidden < 300))
+    batch = draw.near("batch", 2, 4, 8, 16, *[64, 128, 132] * (large and hidden < 300))
     init = {"bidirectional": both, "skip_input": draw.one("skip", cell != "relu", False, False)}
     if cell == "lstm":
         init["proj_size"] = draw.one("projection", 0, 0, 0, hidden // 2 + 4)
@@ -93,7 +93,7 @@ def convolution(draw, implementation, large):
         near = draw.one("near", 1, 2, 3) if kind == "few" else draw.near("near", 8, 16, 64)
         far, taps = draw.near("far", 8, 64, 128), draw.near("taps", 2, 4, 16)
     dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.near("batch", 2, 3)
-    steps = (taps - 1) * dilation + draw.near("steps", 8, 64, *[128, 256] * large)
+    steps = (taps - 1) * dilation + draw.near("steps", 8, 64, *[128, 192, 256] * large)
     lengths = draw.lengths(batch, steps)
     options = {
         "groups": groups,
@@ -178,7 +178,7 @@ def run_case(seed, implementation="cuda", large=True):
     try:
         with override(poison=True):
             op(draw, implementation, large)
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, RuntimeError, ValueError) as error:
         return f"{seed} FAILED {op.__name__} {draw.made}: {' '.join(str(error).split())[:200]}"
     return f"{seed} passed {op.__name__} {draw.made}"
 

@@ -48,8 +48,8 @@ def float64_on_cpu():
         yield
 
 
-def with_gradients(function, args, cotangents):
-    @jax.jit
+def with_gradients(function, args, cotangents, **compiler_options):
+    @jax.jit(compiler_options=compiler_options)
     def run(args, cotangents):
         outputs, pull_back = jax.vjp(function, *args)
         return outputs, pull_back(jax.tree.map(lambda c, y: c.astype(y.dtype), cotangents, outputs))
@@ -67,7 +67,10 @@ def random_cotangents(function, args, scale=1.0):
 def in_float64(function, args, cotangents):
     with float64_on_cpu():
         return with_gradients(
-            lambda *a: function(*a, implementation="xla"), widen(args), widen(cotangents)
+            lambda *a: function(*a, implementation="xla"),
+            widen(args),
+            widen(cotangents),
+            xla_backend_optimization_level=0,
         )
 
 
