@@ -5,13 +5,10 @@
 namespace seqops::conv {
 namespace {
 
-#ifndef BLOCKS
-#define BLOCKS 3
-#endif
 // Few taps in 16 bits need few registers, and more loads in flight to fill the memory's bandwidth.
 template <class W>
 constexpr int kBlocksAtOnce =
-    W::kTaps == 4 && sizeof(typename W::Element) == 2 && !W::kStarts ? BLOCKS : 2;
+    W::kTaps == 4 && sizeof(typename W::Element) == 2 && !W::kStarts ? 3 : 2;
 
 template <class W, bool kTransposed>
 __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise_convolution(
@@ -113,14 +110,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
 
 void run_depthwise(const Problem& p, const Pass& pass, cudaStream_t stream) {
   if (toeplitz::serves(p)) return toeplitz::run(p, pass, stream);
-  with_window(p, [&]<class W0>(W0) {
-#ifdef RUN
-    using W =
-        std::conditional_t<W0::kWidth == 4 && !W0::kStarts && sizeof(typename W0::Element) == 2,
-                           Window<typename W0::Element, WIDTH, 4, RUN>, W0>;
-#else
-    using W = W0;
-#endif
+  with_window(p, [&]<class W>(W) {
     const Spacing spacing(p, W::kWidth);
     const int runs = pass.transposed ? run_count(p.near.steps, spacing.near_step, W::kRun)
                                      : run_count(p.far.steps, spacing.far_step, W::kRun);

@@ -3,14 +3,11 @@
 // the weights along that window, and the other half sums its products with the tile.
 #include "conv/toeplitz_slider.cuh"
 
-#ifndef SLIDER
-#define SLIDER 112
-#endif
 namespace seqops::conv::toeplitz {
 namespace {
 
 constexpr int kStages = 4, kStageBytes = kWindowBytes + kTileBytes;
-constexpr int kSummerRegisters = 256 - SLIDER, kSliderRegisters = SLIDER;
+constexpr int kSummerRegisters = 136, kSliderRegisters = 120;
 constexpr int kSharedBytes = kStages * kStageBytes + kTileBytes;
 
 // Each product sums, over the strips, eight near positions times eight far ones. A tap's gradient
