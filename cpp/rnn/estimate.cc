@@ -1,4 +1,4 @@
-// How long a resident plan takes. A step lasts as long as one tile's round trip, or as long as all
+// How long a plan takes. A resident step lasts as long as one tile's round trip, or as long as all
 // tiles need of the busiest resource. Only the order of the estimates matters.
 #include <algorithm>
 #include <cmath>
@@ -21,6 +21,12 @@ constexpr struct {
   float batch_of_packets = 447, busy_kilobyte = 2.04, global_kilobyte = 0.988;
   float block[3] = {1.01, 6.1, 17.3}, warp[2] = {1.89, 0.378};
 } kCost;
+
+// Fitted likewise. `stage` goes by whether products are exact, then by the halves of a tile's rows.
+constexpr struct {
+  float stage[2][2] = {{459, 527}, {2390, 4020}}, gate[2] = {678, 3620};
+  float swap = 7560, global_kilobyte = 0.413;
+} kStreamedCost;
 
 float product_cycles(const Plan& plan, bool exact) {
   const int slots = plan.passes * plan.chunks, stack = plan.held.stack;
@@ -80,18 +86,18 @@ float estimate_cycles(const Plan& plan, const Shape& shape) {
 }
 
 float estimate_streamed_cycles(const Shape& shape, const Device& device) {
-  // A stage's product, and the rest of a tile's step, which both take longer for the second 64
-  // rows.
-  constexpr float kStage[2] = {370, 570}, kExactStage[2] = {3000, 6000}, kRest[2] = {6500, 12000};
-  constexpr float kBackwardRest = 9000, kBackwardCells = 24000;
   const StreamedPlan plan(shape, device);
-  const bool full = shape.rows > 64;
-  const float stage = (shape.format == Format::kFloat32 ? kExactStage : kStage)[full];
-  const float rest =
-      shape.backward ? kBackwardRest + kBackwardCells / (2 - full) / plan.slices : kRest[full];
-  const float step =
-      stage * plan.stages / plan.slices + rest * (element_bytes(shape.format) + 2) / 4;
-  return (shape.steps + 2.f) * ceil_div(plan.tiles, device.multiprocessors) * step;
+  const int size = element_bytes(shape.format), halves = 1 + (shape.rows > kStreamedTile / 2);
+  const float stage = kStreamedCost.stage[shape.format == Format::kFloat32][halves - 1] *
+                      (plan.columns + kStreamedTile) / (2 * kStreamedTile);
+  const float cells =
+      kStreamedCost.gate[shape.backward] * (shape.gates() + 1) * halves * (size + 2) / 4;
+  const float tile =
+      (stage * plan.stages + cells) / plan.slices + shape.backward * kStreamedCost.swap;
+  const float elements = float(shape.layers()) * shape.rows * shape.units;
+  return (shape.steps + 2.f) *
+         (ceil_div(plan.tiles, device.multiprocessors) * tile +
+          elements * (2 * shape.gates() + 3) * size / 1024 * kStreamedCost.global_kilobyte);
 }
 
 }  // namespace seqops::rnn

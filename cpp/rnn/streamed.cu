@@ -16,14 +16,6 @@ constexpr int kThreads = kTileThreads + 128, kTileRegisters = 232, kFillerRegist
 template <class Math>
 constexpr int kAtOnce = ptx::kHasWgmma && !Math::kExact ? 4 : 1;
 
-#ifdef TUNE
-#define STAMP(i, v)                                     \
-  if (threadIdx.x == 0 && (round == 20 || round == 21)) \
-  arguments.stamps[(blockIdx.x * 2 + (round & 1)) * 8 + i] = v
-#else
-#define STAMP(i, v)
-#endif
-
 // Writes the weights as stages. A block moves 32 x 32 weights of one gate, and forward transposes
 // them.
 template <class Math>
@@ -92,8 +84,7 @@ struct Forward {
   using Product = Ring<Math, streamed_columns(Cell::kGates, false)>;
   static constexpr int kRun = kStrand * Cell::kGates, kBatch = kAtOnce<Math>;
 
-  __device__ static void run(const StreamedArguments& arguments, Product& ring,
-                             const StreamedTile& tile, int round) {
+  __device__ static void run(Product& ring, const StreamedTile& tile, int round) {
     const Problem& p = tile.p;
     const auto row = [&](int i) {
       return tile.first_row() + int(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + i % 2 * 8;
@@ -118,7 +109,6 @@ struct Forward {
       return announce(tile.counter(0));
     }
 
-    STAMP(0, clock64());
     typename Product::Sums sums;
     if constexpr (kBatch == 1) ring.multiply(sums, tile);
 #pragma unroll
@@ -135,13 +125,6 @@ struct Forward {
               in[i] = strands[i].fetch(p, round);
             }
             if constexpr (kBatch > 1) ring.multiply(sums, tile);
-            STAMP(1, ring.first_stamp);
-            STAMP(2, clock64());
-#ifdef TUNE
-            if (arguments.tune[0] & 1)
-#pragma unroll
-              for (Strand& strand : strands) strand.prefetch(p, min(round + 1, p.steps - 1));
-#endif
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
               float product[kRun];
@@ -152,14 +135,11 @@ struct Forward {
               out[i] = strands[i].advance(p, round, in[i], product);
               publish(strands[i], first + i);
             }
-            STAMP(3, clock64());
             // What no other tile waits for comes last.
             if (first + kBatch == 4) announce(tile.counter(0));
-            STAMP(4, clock64());
 #pragma unroll
             for (int i = 0; i < kBatch; ++i)
               strands[i].store(p, round, out[i]), strands[i].finish(p);
-            STAMP(5, clock64());
           });
     }
   }
@@ -182,12 +162,9 @@ struct Backward {
            ((int64_t(tile.layer) * tile.plan.slices + slice) * p.rows + row) * p.units;
   }
 
-  __device__ static void multiply(const StreamedArguments& arguments, int round, Product& ring,
-                                  const StreamedTile& tile) {
+  __device__ static void multiply(Product& ring, const StreamedTile& tile) {
     typename Product::Sums sums;
     ring.multiply(sums, tile);
-    STAMP(1, ring.first_stamp);
-    STAMP(2, clock64());
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = tile.first_row() + sums.first_m + threadIdx.x % 32 / 4 + i % 2 * 8;
@@ -201,7 +178,6 @@ struct Backward {
         store_as(sums_of(tile, tile.slice, row) + unit, values);
     }
     announce(tile.counter(1 + tile.column_tile));
-    STAMP(3, clock64());
   }
 
   // Adds the sums of all slices to the strands, in a fixed order.
@@ -227,10 +203,8 @@ struct Backward {
     }
   }
 
-  __device__ static void run(const StreamedArguments& arguments, Product& ring,
-                             const StreamedTile& tile, int round) {
+  __device__ static void run(Product& ring, const StreamedTile& tile, int round) {
     const Problem& p = tile.p;
-    STAMP(0, clock64());
     const int step = p.steps - 2 - round, apart = kWarps * tile.plan.slices;
     const int unit = tile.column_tile * kStreamedTile + threadIdx.x % 32 * kStrand;
 #pragma unroll 1
@@ -245,7 +219,7 @@ struct Backward {
             typename Strand::Fetched in[kBatch];
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) in[i] = strands[i].fetch(p, max(step, 0));
-            if (round >= 0 && first == 0) multiply(arguments, round, ring, tile);
+            if (round >= 0 && first == 0) multiply(ring, tile);
             // Loaded only now, these need no registers during the product.
             strands[0].track.load_bias(p, tile.layer, strands[0].bias);
 #pragma unroll
@@ -258,15 +232,8 @@ struct Backward {
                 ptx::await_counter(tile.counter(1 + tile.column_tile),
                                    (round + 1u) * tile.plan.slices);
               __syncwarp();
-              STAMP(4, clock64());
               absorb(tile, strands, row, unit);
             }
-#ifdef TUNE
-            if (arguments.tune[0] & 1)
-#pragma unroll
-              for (Strand& strand : strands) strand.prefetch(p, max(step - 1, 0));
-#endif
-            STAMP(5, clock64());
             if (step < 0) {
 #pragma unroll
               for (Strand& strand : strands) strand.finish(p);
@@ -287,12 +254,10 @@ struct Backward {
               strands[i].store(p, step, out);
               if (i > 0) strands[0].take_bias_gradient(strands[i]);
             }
-            STAMP(6, clock64());
             if (first + kBatch * apart >= tile.rows()) announce(tile.counter(0));
 #pragma unroll
             for (Strand& strand : strands) strand.suspend(p);
             strands[0].store_bias_gradient(p, true);
-            STAMP(7, clock64());
           });
     }
   }
@@ -310,23 +275,15 @@ __global__ __launch_bounds__(kThreads, 1) void streamed_recurrence(
     ptx::raise_registers<kTileRegisters>();
     for (int round = -1; round < arguments.problem.steps; ++round) {
       for (uint32_t index = blockIdx.x; index < arguments.plan.tiles; index += gridDim.x)
-        Pass::run(arguments, ring, StreamedTile(arguments, index), round);
+        Pass::run(ring, StreamedTile(arguments, index), round);
     }
   }
 }
 
 }  // namespace
 
-#ifdef TUNE
-int g_tune[4];
-long long* g_stamps;
-#endif
 void run_streamed(const Problem& p, const Device& device, cudaStream_t stream) {
-  StreamedArguments arguments{p, StreamedPlan(p, device)};
-#ifdef TUNE
-  std::copy_n(g_tune, 4, arguments.tune);
-  arguments.stamps = g_stamps;
-#endif
+  const StreamedArguments arguments{p, StreamedPlan(p, device)};
   const StreamedPlan& plan = arguments.plan;
   if (plan.workspace_bytes > p.workspace_bytes)
     throw std::runtime_error("the workspace is too small: export this program again");

@@ -11,10 +11,6 @@ namespace seqops::rnn {
 struct StreamedArguments {
   Problem problem;
   StreamedPlan plan;
-#ifdef TUNE
-  int tune[4];
-  long long* stamps;
-#endif
 };
 
 // A thread ends up with `run` consecutive columns of the result at a time: forward the gates of
@@ -124,9 +120,6 @@ class Ring {
 #pragma unroll 1
       for (int left = tile.stages(); left > 0; --left, last = slot_, advance()) {
         ptx::await_phase(filled(slot_), parity_);
-#ifdef TUNE
-        if (last < 0) first_stamp = clock64();
-#endif
         use();
         if (last >= 0) release(last);
       }
@@ -140,9 +133,6 @@ class Ring {
                  [&] { sums.finish(); });
     }
   }
-#ifdef TUNE
-  long long first_stamp;
-#endif
 
  private:
   __device__ uint32_t stage() const { return shared_ + slot_ * kSlotBytes; }
