@@ -14,11 +14,15 @@ from typing import Any
 
 # PyTorch needs its share of the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# XLA still tunes every product, but leaves the checking of results to us.
+os.environ["XLA_FLAGS"] = (
+    f"--xla_gpu_autotune_level=2 --xla_gpu_redzone_padding_bytes=0 {os.getenv('XLA_FLAGS', '')}"
+)
 
 import jax
 
 from benchmarks import convolution, ctc, model, recurrent, tables, timing
-from benchmarks.contenders import DTYPES, OURS, Data, Jitted
+from benchmarks.contenders import DTYPES, OURS, Data, Jitted, release_torch_memory
 from benchmarks.measure import Trial
 
 SUITES: dict[str, Sequence[Any]] = {
@@ -120,6 +124,7 @@ def main() -> None:
         name = f"{trial.suite}/{trial.case.name}"
         results[name] = measured_on | trial.facts() | {"rows": trial.run(arguments.kernels)}
         output.write_text(json.dumps(results, indent=1))
+        release_torch_memory()
         print(f"{time.perf_counter() - start:.0f} s: {name}", file=sys.stderr)
     print(tables.overview(results))
     if any(r["library"] == OURS and "failure" in r for c in results.values() for r in c["rows"]):

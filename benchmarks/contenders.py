@@ -135,6 +135,12 @@ def torch() -> Any:
     return torch
 
 
+def release_torch_memory() -> None:
+    """PyTorch would keep what earlier cases used, where JAX cannot have it."""
+    if torch.cache_info().currsize:
+        torch().cuda.empty_cache()
+
+
 def to_torch(array: jax.Array, dtype: str) -> Any:
     return torch().from_dlpack(array).to(getattr(torch(), dtype), copy=True)
 
@@ -180,7 +186,8 @@ class Torch:
         if self.graph:
             graph = t.cuda.CUDAGraph()
             with t.cuda.stream(stream):
-                graph.capture_begin()
+                # By default a CUDA call on one of JAX's threads would fail, and end the capture.
+                graph.capture_begin(capture_error_mode="relaxed")
                 try:
                     captured = step()
                 finally:

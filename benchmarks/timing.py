@@ -3,14 +3,13 @@
 import bisect
 import collections
 import functools
-import pathlib
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+from jaxlib import _profiler
 
 from benchmarks.contenders import Ready, normal
 
@@ -65,18 +64,20 @@ def gpu_ms(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
     """
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.host_tracer_level = 0, 1
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for index, ready in enumerate(contenders):
-                ready.wait(ready.call())
-                for _ in range(_PROFILED_CALLS):
+    options.enable_hlo_proto = False
+    # `jax.profiler.trace` would spend seconds on writing files.
+    session = _profiler.ProfilerSession(options)
+    try:
+        for index, ready in enumerate(contenders):
+            ready.wait(ready.call())
+            for _ in range(_PROFILED_CALLS):
+                time.sleep(5e-4)
+                with jax.profiler.TraceAnnotation(f"contender {index}"):
+                    time.sleep(5e-4)  # margins for the offset between the two clocks
+                    ready.wait(ready.call())
                     time.sleep(5e-4)
-                    with jax.profiler.TraceAnnotation(f"contender {index}"):
-                        time.sleep(5e-4)  # margins for the offset between the two clocks
-                        ready.wait(ready.call())
-                        time.sleep(5e-4)
-        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(path))
+    finally:
+        profile = session.stop_and_get_profile_data()
 
     kernels, windows = [], collections.defaultdict(list)
     for plane in profile.planes:
