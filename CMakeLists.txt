@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_seqops LANGUAGES CXX)
 
 set(JAX_SEQOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (on Linux only)")
+option(JAX_SEQOPS_FOR_RACECHECK "Order shared memory only in ways that racecheck follows")
 
 if(NOT JAX_SEQOPS_CUDA OR (JAX_SEQOPS_CUDA STREQUAL AUTO AND NOT LINUX))
   message(STATUS "Building without CUDA kernels: every op will run as plain JAX")
@@ -51,4 +52,7 @@ target_include_directories(_kernels SYSTEM PRIVATE
 target_compile_options(_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+if(JAX_SEQOPS_FOR_RACECHECK)
+  target_compile_definitions(_kernels PRIVATE SEQOPS_FOR_RACECHECK)
+endif()
 install(TARGETS _kernels LIBRARY DESTINATION jax_seqops)

@@ -23,7 +23,7 @@ stress:
 sanitize:
 	$(MAKE) install EXTRAS=test CUDA=ON
 	$(PIP_WITH_KERNELS) install -q --no-deps --no-build-isolation -C build-dir=build/cmake-racecheck \
-	  -C cmake.define.CMAKE_CUDA_FLAGS=-DSEQOPS_FOR_RACECHECK --upgrade --target build/racecheck .
+	  -C cmake.define.JAX_SEQOPS_FOR_RACECHECK=ON --upgrade --target build/racecheck .
 	$(BIN)/python tests/sanitize.py memcheck synccheck $(ARGS)
 	PYTHONPATH=build/racecheck $(BIN)/python tests/sanitize.py racecheck $(ARGS)
 

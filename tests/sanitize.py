@@ -1,7 +1,7 @@
 """Runs every kernel under compute-sanitizer: `python tests/sanitize.py memcheck synccheck`.
 
 The problems are small, and their traced lengths and labels include wild ones. For racecheck the
-kernels must be built with SEQOPS_FOR_RACECHECK, as `make sanitize` does.
+kernels must be built with JAX_SEQOPS_FOR_RACECHECK, as `make sanitize` does.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from jax_seqops._core.overrides import override
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 # XLA provokes API errors on purpose. With too few barriers, the tools end the CUDA context.
-OPTIONS = """--kernel-name kns=seqops --report-api-errors no --num-cuda-barriers 16
+OPTIONS = """--kernel-name kns=seqops --report-api-errors no --num-cuda-barriers 512
     --error-exitcode 1 --print-limit 5"""
 HOMES = ("block", "cluster", "grid", "streamed")
 
@@ -158,7 +158,7 @@ def main():
     if not arguments.tools or set(arguments.tools) - set(TOOLS):
         parser.error(f"expected some of {TOOLS}")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = [pool.submit(sanitize, t, part) for part in arguments.parts for t in arguments.tools]
+        jobs = [pool.submit(sanitize, t, part) for t in arguments.tools for part in arguments.parts]
     raise SystemExit(not all(job.result() for job in jobs))
 
 
