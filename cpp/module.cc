@@ -6,19 +6,18 @@
 
 #include "xla/ffi/api/ffi.h"
 
-#define SEQOPS_HANDLERS(X)    \
-  X(rnn_forward)              \
-  X(rnn_backward)             \
-  X(ctc_forward)              \
-  X(ctc_backward)             \
-  X(ctc_align)                \
-  X(conv_dense)               \
-  X(conv_dense_weights)       \
-  X(conv_depthwise)           \
-  X(conv_depthwise_weights)   \
-  X(conv_depthwise_activated) \
-  X(conv_shallow)             \
-  X(conv_windows)             \
+#define SEQOPS_HANDLERS(X)  \
+  X(rnn_forward)            \
+  X(rnn_backward)           \
+  X(ctc_forward)            \
+  X(ctc_backward)           \
+  X(ctc_align)              \
+  X(conv_dense)             \
+  X(conv_dense_weights)     \
+  X(conv_depthwise)         \
+  X(conv_depthwise_weights) \
+  X(conv_shallow)           \
+  X(conv_windows)           \
   X(dropout)
 
 #define SEQOPS_DECLARE(name) XLA_FFI_DECLARE_HANDLER_SYMBOL(seqops_##name);
@@ -32,8 +31,8 @@ void bind_planner(nb::module_& module);
 
 namespace {
 
-// Exported programs and compilation caches know a handler only by this name. Raise the version
-// whenever a handler's buffers or attributes change.
+// Exported programs, their lists of allowed calls and compilation caches know a handler only by
+// this name. So a handler must go on taking every call that a release has made to it.
 std::string target_name(const std::string& handler) { return "jax_seqops_" + handler + "_v1"; }
 
 nb::dict handlers() {

@@ -53,17 +53,16 @@ struct Call {
   Tensor operand(size_t index) const { return Tensor(unwrap(operands.get<ffi::AnyBuffer>(index))); }
   Tensor result(size_t index) const { return Tensor(*unwrap(results.get<ffi::AnyBuffer>(index))); }
 
+  bool has(std::string_view name) const { return attributes.contains(name); }
   int64_t integer(std::string_view name) const { return unwrap(attributes.get<int64_t>(name)); }
   float real(std::string_view name) const { return unwrap(attributes.get<float>(name)); }
   std::string_view text(std::string_view name) const {
     return unwrap(attributes.get<std::string_view>(name));
   }
   // Overrides are attributes that only tests and tuning set.
-  int64_t integer_override(std::string_view name) const {
-    return attributes.contains(name) ? integer(name) : 0;
-  }
+  int64_t integer_override(std::string_view name) const { return has(name) ? integer(name) : 0; }
   std::string_view text_override(std::string_view name) const {
-    return attributes.contains(name) ? text(name) : "";
+    return has(name) ? text(name) : "";
   }
 
  private:

@@ -15,7 +15,7 @@ Problem read_problem(const Call& call, const Tensor& near, const Tensor& far) {
           .groups = int(near.groups()),
           .rows = int(near.size(0)),
           .taps = int(call.integer("taps")),
-          .stride = int(call.integer("stride")),
+          .stride = call.has("stride") ? int(call.integer("stride")) : 1,
           .dilation = int(call.integer("dilation")),
           .padding = int(call.integer("padding")),
           .bands = int(call.integer("bands")),
@@ -51,10 +51,9 @@ void dense_weights(const Call& call) {
                     call.stream);
 }
 
-template <bool kActivated>
 void depthwise_weights(const Call& call) {
   NearGradient near{{.weights = call.operand(5).data()}, call.result(1).data()};
-  if (kActivated) {
+  if (call.has("activation")) {
     near.pass.bias = call.operand(6).data<float>();
     near.pass.activation = activation_named(call.text("activation"));
   }
@@ -70,5 +69,4 @@ SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv
 SEQOPS_DEFINE_HANDLER(seqops_conv_shallow, seqops::conv::run_pass<seqops::conv::run_shallow>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_windows>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
-SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights<false>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_activated, seqops::conv::depthwise_weights<true>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);

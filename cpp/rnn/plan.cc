@@ -147,9 +147,11 @@ Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_byt
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
   Plan plan{.home = Home::kStreamed, .cycles = estimate_streamed_cycles(shape, device)};
+  // An exported program may bring less workspace than `workspace_terms` asks for.
+  const bool may_stream =
+      overrides.home.empty() && StreamedPlan(shape, device).workspace_bytes <= workspace_bytes;
   for (const Plan& other : plans) {
-    const bool forced = plan.home == Home::kStreamed && !overrides.home.empty();
-    if (forced || other.cycles < plan.cycles) plan = other;
+    if ((plan.home == Home::kStreamed && !may_stream) || other.cycles < plan.cycles) plan = other;
   }
   if (!overrides.home.empty() && overrides.home != kHomeNames[int(plan.home)]) {
     throw std::runtime_error("this layer does not fit the home " + std::string(overrides.home));

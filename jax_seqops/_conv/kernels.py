@@ -60,16 +60,17 @@ class Kernels:
         results: list[Result | None],
         **attributes: Any,
     ) -> list[Any]:
+        """An attribute of `None` is left out."""
         config = self.config
-        attributes |= {"taps": self.kernel.shape[0], "bands": config.groups}
-        attributes |= {
+        common = {
             name: getattr(config, name) for name in ("stride", "dilation", "padding", "exact")
         }
+        attributes = common | {"taps": self.kernel.shape[0], "bands": config.groups} | attributes
         return self.launch(
             handler,
             [x, self.near_lengths, self.far_lengths, self.starts, *others],
             results,
-            attributes,
+            {name: value for name, value in attributes.items() if value is not None},
         )
 
     def _pass(
@@ -154,7 +155,6 @@ class Depthwise(Kernels):
 
     def _sum(
         self,
-        handler: str,
         near: jax.Array,
         far: jax.Array,
         *others: jax.Array | None,
@@ -171,24 +171,23 @@ class Depthwise(Kernels):
             None if others[0] is None else Result(near.shape[1:], near.dtype),
         ]
         total, d_near = self._call(
-            handler, near, [far, *map(Shared, others)], results, **attributes
+            "conv_depthwise_weights", near, [far, *map(Shared, others)], results, **attributes
         )
         return d_near, total[:, :-1, None].sum(0), total[:, -1].sum(0)
 
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._sum("conv_depthwise_weights", near, far, None)[1:]
+        return self._sum(near, far, None)[1:]
 
     def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
-        return self._sum("conv_depthwise_weights", x, dy, self.kernel)
+        return self._sum(x, dy, self.kernel)
 
     def activated_gradients(
         self, x: jax.Array, dy: jax.Array, bias: jax.Array | None
     ) -> tuple[jax.Array, ...]:
         """Goes back through the activation too, where `fuses_activation_gradient`."""
         bias = None if bias is None else bias.astype(jnp.float32)
-        return self._sum(
-            "conv_depthwise_activated", x, dy, self.kernel, bias, activation=self.config.activation
-        )
+        # Given a stride, an extension that knows no activation here would run without it.
+        return self._sum(x, dy, self.kernel, bias, activation=self.config.activation, stride=None)
 
 
 class FewChannels(Kernels):
