@@ -56,3 +56,9 @@ if(JAX_SEQOPS_FOR_RACECHECK)
   target_compile_definitions(_kernels PRIVATE SEQOPS_FOR_RACECHECK)
 endif()
 install(TARGETS _kernels LIBRARY DESTINATION jax_seqops)
+
+file(GLOB SANITIZE_SOURCES tests/sanitize/*.cc)
+add_executable(sanitize EXCLUDE_FROM_ALL ${SANITIZE_SOURCES}
+  "$<FILTER:$<TARGET_OBJECTS:_kernels>,EXCLUDE,(ffi|module|bindings)[.]cc>")
+target_include_directories(sanitize PRIVATE cpp ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+set_target_properties(sanitize PROPERTIES LINKER_LANGUAGE CUDA)

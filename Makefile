@@ -4,7 +4,6 @@ PYTHON ?= python3
 MORE ?=
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 BIN := .venv/bin
-PIP_WITH_KERNELS := PATH="$(CURDIR)/build/tools/bin:$$PATH" JAX_SEQOPS_CUDA=ON pip
 
 .PHONY: demo test stress sanitize benchmark lint install
 
@@ -20,12 +19,8 @@ stress:
 	$(MAKE) install EXTRAS=test CUDA=ON
 	$(BIN)/python tests/stress.py $(ARGS)
 
-sanitize:
-	$(MAKE) install EXTRAS=test CUDA=ON
-	$(PIP_WITH_KERNELS) install -q --no-deps --no-build-isolation -C build-dir=build/cmake-racecheck \
-	  -C cmake.define.JAX_SEQOPS_FOR_RACECHECK=ON --upgrade --target build/racecheck .
-	$(BIN)/python tests/sanitize.py memcheck synccheck $(ARGS)
-	PYTHONPATH=build/racecheck $(BIN)/python tests/sanitize.py racecheck $(ARGS)
+sanitize: build/tools/ready
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" tests/sanitize/run $(ARGS)
 
 benchmark:
 	$(MAKE) install EXTRAS=examples CUDA=ON MORE="--group benchmarks $(MORE)"
@@ -44,8 +39,8 @@ lint: $(BIN)/pip
 install: $(BIN)/pip $(if $(filter ON,$(CUDA)),build/tools/ready)
 	rm -rf build/wheel
 ifeq ($(CUDA),ON)
-	$(PIP_WITH_KERNELS) wheel -q --no-deps --no-build-isolation -C build-dir=build/cmake \
-	  -w build/wheel .
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" JAX_SEQOPS_CUDA=ON pip wheel -q --no-deps \
+	  --no-build-isolation -C build-dir=build/cmake -w build/wheel .
 	$(BIN)/python -m zipfile -e build/wheel/*.whl build/wheel/files
 	install build/wheel/files/jax_seqops/_kernels*.so jax_seqops/
 else

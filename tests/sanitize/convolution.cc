@@ -1,0 +1,101 @@
+#include "conv/problem.h"
+#include "parts.h"
+
+namespace seqops::conv {
+namespace {
+
+constexpr int kRows = 3, kSlices = 2;
+
+struct Sizes {
+  int steps, near, far, taps, padding = 0, stride = 1, dilation = 1, bands = 1;
+  bool starts = false;
+};
+
+// Padded alike at both ends.
+struct Layer {
+  Buffers buffers;
+  Problem p;
+  Pass forward, transposed;
+  WeightSums sums;
+
+  Layer(Format format, const Sizes& s) {
+    const int steps = (s.steps + 2 * s.padding - (s.taps - 1) * s.dilation - 1) / s.stride + 1;
+    const auto side = [&](int steps, int channels) {
+      return Side{buffers.elements(format, kRows * steps * channels), steps, channels,
+                  buffers.wild_lengths(kRows, steps)};
+    };
+    p = {format,
+         1,
+         kRows,
+         s.taps,
+         s.stride,
+         s.dilation,
+         s.padding,
+         s.bands,
+         side(s.steps, s.near),
+         side(steps, s.far)};
+    if (s.starts) p.starts = buffers.repeated<int32_t>(kRows * steps, {0, 5, -7, INT32_MAX});
+    const int lines = s.taps * s.near / s.bands;
+    forward = {false, buffers.elements(format, lines * s.far), buffers.zeros<float>(s.far),
+               Activation::kSilu, buffers.elements(format, kRows * steps * s.far)};
+    transposed = {true, forward.weights, buffers.zeros<float>(s.near)};
+    sums = {kSlices, buffers.zeros<float>(kSlices * (lines + 1) * s.far)};
+  }
+};
+
+}  // namespace
+
+void dense_layers(Format format) {
+  for (const Sizes& sizes : {Sizes{45, 72, 72, 3, 1},
+                             {77, 40, 24, 3, 2, 2, 3},
+                             {20, 16, 16, 3, 2, 1, 1, 2, true},
+                             {193, 16, 16, 7, 6, 1, 2}}) {
+    const Layer layer(format, sizes);
+    run_dense(layer.p, layer.forward, nullptr);
+    run_dense(layer.p, layer.transposed, nullptr);
+    dense_weight_sums(layer.p, layer.sums, nullptr);
+  }
+}
+
+void depthwise_layers(Format format) {
+  if (format == Format::kFloat32) return;  // runs the same kernels as kTensorFloat32
+  for (Sizes sizes : {Sizes{37, 12, 12, 4, 3},
+                      {37, 7, 7, 3, 1, 1, 2},
+                      {37, 12, 12, 3, 2, 1, 1, 1, true},
+                      {37, 5, 5, 3, 2, 1, 1, 1, true},
+                      {65, 12, 12, 5, 2, 2, 3},
+                      {65, 7, 7, 5, 2, 2, 3},
+                      {37, 12, 12, 6, 5, 1, 1, 1, true},
+                      {37, 5, 5, 6, 5, 1, 1, 1, true},
+                      {90, 6, 6, 20, 3, 2},
+                      {300, 72, 72, 33, 30, 1, 2},
+                      {80, 8, 8, 9, 11}}) {
+    sizes.bands = sizes.near;
+    Layer layer(format, sizes);
+    const Problem& p = layer.p;
+    void* near_gradient = layer.buffers.elements(format, kRows * sizes.steps * sizes.near);
+    Pass plain = layer.forward;
+    plain.activation = Activation::kNone, plain.before_activation = nullptr;
+    for (const Pass& pass : {layer.forward, plain, layer.transposed})
+      run_depthwise(p, pass, nullptr);
+    depthwise_gradients(p, layer.sums, {plain, near_gradient}, nullptr);
+    depthwise_gradients(p, layer.sums, {}, nullptr);
+    if (p.stride == 1 && p.taps <= 4 && sizes.near % 4 == 0)
+      depthwise_gradients(p, layer.sums, {layer.forward, near_gradient}, nullptr);
+  }
+}
+
+void few_channel_layers(Format format) {
+  const int wide = 16 / element_bytes(format);
+  for (const bool starts : {false, true}) {
+    for (const Sizes& sizes : {Sizes{2700, 1, 72, wide + 2, 0, 5, 1, 1, starts},
+                               {90, 2, 24, wide + 1, 4, 2, 3, 1, starts}}) {
+      const Layer layer(format, sizes);
+      run_shallow(layer.p, layer.forward, nullptr);
+      run_windows(layer.p, layer.forward, nullptr);
+      run_windows(layer.p, layer.transposed, nullptr);
+    }
+  }
+}
+
+}  // namespace seqops::conv
