@@ -2,7 +2,7 @@
 
 import pathlib
 
-from benchmarks.tables import Results, match
+from benchmarks.tables import Results, cards, match
 
 _PANELS = (
     ("rnn", "bfloat16", "Recurrent, bfloat16\nagainst cuDNN and lax.scan"),
@@ -16,16 +16,15 @@ def draw(results: Results, path: pathlib.Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = []
-    for suite, dtype, _ in _PANELS:
+    panels, titles = [], []
+    for suite, dtype, title in _PANELS:
         names = [name for name in results if name.startswith(f"{suite}/") and "-" not in name]
         matches = {name.split("/")[1]: match(results[name], dtype, "train") for name in names}
         panels.append(sorted(((m.ratio, name) for name, m in matches.items() if m), reverse=True))
+        titles.append(f"{title}\non an {cards(results[name] for name in names)}")
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, bars, (*_, title) in zip(
-        figure.subplots(1, 3, sharex=True), panels, _PANELS, strict=True
-    ):
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, bars, title in zip(figure.subplots(1, 3, sharex=True), panels, titles, strict=True):
         ratios, names = zip(*bars, strict=True)
         drawn = axes.barh(
             names, ratios, 0.7, color=[_AHEAD if r >= 1.1 else _LEVEL for r in ratios]
@@ -37,11 +36,8 @@ def draw(results: Results, path: pathlib.Path) -> None:
         axes.set_title(title, loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(axis="y", length=0)
-    card = next(iter(results.values()))["card"]
     figure.supxlabel(
-        f"Times as fast as the best peer in training, on an {card}. "
-        "Dashed: a tie. Orange: under 1.1.",
-        fontsize=10,
+        "Times as fast as the best peer in training. Dashed: a tie. Orange: under 1.1.", fontsize=10
     )
     with matplotlib.rc_context({"svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})

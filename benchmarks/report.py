@@ -8,19 +8,28 @@ import statistics
 import textwrap
 from typing import Any
 
-from benchmarks import chart
+from benchmarks import chart, floors
 from benchmarks.__main__ import SUITES
 from benchmarks.contenders import DTYPES, OURS
-from benchmarks.tables import Match, Results, markdown, match, milliseconds, peer_name, time_cell
+from benchmarks.tables import (
+    Match,
+    Results,
+    card,
+    cards,
+    markdown,
+    match,
+    milliseconds,
+    peer_name,
+    time_cell,
+)
 
 ROOT = pathlib.Path(__file__).parents[1]
 MODES = ("forward", "train")
 
 
 def _suite(results: Results, suite: str) -> Results:
-    return {
-        name.split("/")[1]: case for name, case in results.items() if name.startswith(f"{suite}/")
-    }
+    names = {case.name: f"{suite}/{case.name}" for case in SUITES[suite]}
+    return {name: results[key] for name, key in names.items() if key in results}
 
 
 def _ratio(found: Match | None) -> str:
@@ -33,9 +42,8 @@ def _memory(found: Match | None) -> str:
 
 
 def _compile_time(found: Match | None) -> str:
-    return (
-        f"{found.ours['compile_seconds']:.1f}" if found and "compile_seconds" in found.ours else ""
-    )
+    seconds = found and found.ours.get("compile_seconds")
+    return f"{seconds:.1f}" if seconds else ""
 
 
 def _share(case: dict[str, Any], forward: Match | None) -> str:
@@ -52,7 +60,7 @@ def _share(case: dict[str, Any], forward: Match | None) -> str:
 
 def _table(cases: Results) -> str:
     """Leaves out the columns that are empty."""
-    lines = []
+    lines, mixed = [], len(set(map(card, cases.values()))) > 1
     for name, case in cases.items():
         kinds = {(r["dtype"], r["variant"]): None for r in case["rows"] if r["library"] == OURS}
         for dtype, variant in kinds:
@@ -63,6 +71,7 @@ def _table(cases: Results) -> str:
             lines.append(
                 {
                     "Case": f"{name} {variant}".strip(),
+                    "Card": card(case) * mixed,
                     "dtype": dtype,
                     "Forward": time_cell(forward.ours) if forward else "",
                     "Forward ratio": _ratio(forward),
@@ -78,10 +87,14 @@ def _table(cases: Results) -> str:
     return markdown(header, ([line[column] for column in header] for line in lines))
 
 
+def _ratios(cases: Results, dtype: str, mode: str) -> list[float]:
+    matches = [match(case, dtype, mode) for case in cases.values()]
+    return [found.ratio for found in matches if found and found.peers]
+
+
 def _means(cases: Results) -> str:
     def mean(dtype: str, mode: str) -> str:
-        matches = [match(case, dtype, mode) for case in cases.values()]
-        ratios = [found.ratio for found in matches if found and found.peers]
+        ratios = _ratios(cases, dtype, mode)
         return f"{statistics.geometric_mean(ratios):.2f}" if len(ratios) == len(cases) else ""
 
     lines = ([dtype, *(mean(dtype, mode) for mode in MODES)] for dtype in DTYPES)
@@ -94,6 +107,7 @@ def _section(results: Results, suite: str) -> str:
     missing = [case.name for case in SUITES[suite] if case.name not in cases]
     shapes = [[name, case["shape"]] for name, case in cases.items() if case["shape"]]
     parts = [
+        cases and f"On an {cards(cases.values())}.",
         suite == "rnn" and not missing and _means(cases),
         cases and _table(cases),
         "-" not in suite and shapes and markdown(["Case", "Shape"], shapes),
@@ -103,35 +117,49 @@ def _section(results: Results, suite: str) -> str:
     return "\n\n".join(part for part in parts if isinstance(part, str))
 
 
+def _headline(results: Results) -> str:
+    def train(name: str) -> str:
+        (ratio,) = _ratios({name: results[name]}, "float32", "train")
+        return f"{ratio:.1f} times as fast on an {card(results[name])}"
+
+    recurrent = _suite(results, "rnn")
+    ratios = _ratios(recurrent, "bfloat16", "train")
+    return textwrap.fill(
+        f"On an {cards(recurrent.values())}, recurrent layers in bfloat16 train "
+        f"{statistics.geometric_mean(ratios):.1f} times as fast as the best of cuDNN and "
+        f"`lax.scan`: the geometric mean over {len(ratios)} shapes, which range from "
+        f"{min(ratios):.1f} to {max(ratios):.1f}. Against Flax with optax, a whole speech "
+        f"recogniser trains {train('model/recogniser')}. Against the best of PyTorch, cuDNN and "
+        f"optax, CTC on characters is {train('ctc/chars')}. "
+        "[Performance](docs/performance.md) has the method and every case.",
+        100,
+    )
+
+
+def _machines(results: Results) -> str:
+    def line(name: str) -> list[str]:
+        cases = [case for case in results.values() if case["card"] == name]
+
+        def span(key: str, spec: str) -> str:
+            ends = (pick(case[key] for case in cases) / 1e12 for pick in (min, max))
+            return " to ".join(dict.fromkeys(format(end, spec) for end in ends))
+
+        commits = ", ".join(sorted({case["commit"] for case in cases}))
+        return [name, span("bytes_per_second", ".1f"), span("flops_per_second", ".0f"), commits]
+
+    versions = {" ".join(pair) for case in results.values() for pair in case["versions"].items()}
+    names = sorted({case["card"] for case in results.values()})
+    header = ["Card", "Copies, TB/s", "Multiplies bfloat16, TFLOP/s", "Commits"]
+    measured = textwrap.fill(f"Measured with {', '.join(sorted(versions))}.", 100)
+    return f"{measured}\n\n{markdown(header, map(line, names))}"
+
+
 def sections(results: Results) -> dict[str, str]:
-    def train(name: str, dtype: str) -> str:
-        found = match(results[name], dtype, "train")
-        return f"{found.ratio:.1f}" if found else "?"
-
-    def distinct(key: str) -> list[Any]:
-        return sorted({case[key] for case in results.values()})
-
-    def span(key: str, spec: str) -> str:
-        return " to ".join(
-            dict.fromkeys(f"{pick(distinct(key)) / 1e12:{spec}}" for pick in (min, max))
-        )
-
-    card = " and ".join(distinct("card"))
-    versions = ", ".join(map(" ".join, results["rnn/long"]["versions"].items()))
-    headline = (
-        f"On an {card}, a bfloat16 LSTM trains {train('rnn/long', 'bfloat16')} times as fast as "
-        "the best of cuDNN and `lax.scan` on long sequences, and a speech BiLSTM "
-        f"{train('rnn/speech', 'bfloat16')} times. CTC on characters is "
-        f"{train('ctc/chars', 'float32')} times as fast as the best of PyTorch, cuDNN and optax. "
-        "[Performance](docs/performance.md) has the method and the other cases."
-    )
-    machine = (
-        f"Measured on an {card} at commit {' and '.join(distinct('commit'))}, with {versions}. "
-        f"The card copied {span('bytes_per_second', '.1f')} TB/s, and multiplied bfloat16 at "
-        f"{span('flops_per_second', '.0f')} TFLOP/s."
-    )
-    prose = {"machine": textwrap.fill(machine, 100), "headline": textwrap.fill(headline, 100)}
-    return prose | {suite: _section(results, suite) for suite in SUITES}
+    return {
+        "headline": _headline(results),
+        "machine": _machines(results),
+        "floors": floors.table(_suite(results, "rnn")),
+    } | {suite: _section(results, suite) for suite in SUITES}
 
 
 def main() -> None:

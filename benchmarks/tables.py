@@ -50,6 +50,15 @@ def match(case: dict[str, Any], dtype: str, mode: str, variant: str = "") -> Mat
     return None
 
 
+def card(case: dict[str, Any]) -> str:
+    """The model alone, such as H100."""
+    return case["card"].removeprefix("NVIDIA ").split()[0]
+
+
+def cards(cases: Iterable[dict[str, Any]]) -> str:
+    return " and an ".join(sorted(set(map(card, cases))))
+
+
 def peer_name(row: Row) -> str:
     return " ".join(filter(None, (row[key] for key in ("library", "variant", "dtype"))))
 
