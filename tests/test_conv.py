@@ -386,3 +386,14 @@ def test_xla_takes_over_only_as_documented(sizes, options, handlers):
         with override(handlers_on_any_platform=True):
             found = function(*args)
         assert_close(found, function(*args, implementation="xla"), 1e-2)
+
+
+def test_an_extension_that_cannot_fuse_the_activation_refuses_the_call():
+    def loss(*args):
+        return so.conv1d(*args, groups=8, activation="silu").sum()
+
+    text = lowered_for_cuda(jax.grad(loss), *arguments(20, 8, 8, 4, 8, jnp.bfloat16))
+    (call,) = (
+        line for line in text.splitlines() if "@jax_seqops_conv_depthwise_weights_v1" in line
+    )
+    assert 'activation = "silu"' in call and "stride =" not in call
