@@ -2,11 +2,12 @@
 
 from benchmarks.recurrent import MAIN, Recurrent
 from benchmarks.tables import Results, markdown, match, milliseconds
+from jax_seqops._rnn.weights import GATES
 
 
 def _train_flops(case: Recurrent) -> int:
     """Each weight meets each position in three products: forward, and for two gradients."""
-    directions, gates = 1 + case.bidirectional, {"lstm": 4, "gru": 3, "rnn": 1}[case.cell]
+    directions, gates = 1 + case.bidirectional, len(GATES[case.cell])
     inputs = case.inputs + (case.layers - 1) * directions * case.hidden
     weights = directions * gates * case.hidden * (inputs + case.layers * case.hidden)
     return 3 * 2 * weights * case.batch * case.steps
