@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from rnn_cases import CELLS, check_layer, random_masks, run, weights
-from support import FORMATS, assert_close, normal, random_cotangents, with_gradients
+from support import FORMATS, assert_close, assert_equal, normal, random_cotangents, with_gradients
 
 import jax_seqops as so
 from jax_seqops._core import extension
@@ -26,6 +26,18 @@ AMPERE = {
     "cell_threads": 128,
     "clusters": [0] * 17,
 }
+# Batches so large that a block serves several tiles: home, cell, B and H.
+CROWDED = [
+    ("block", "lstm", 1101, 24),
+    ("block", "gru", 3001, 16),
+    ("cluster", "gru", 601, 24),
+    ("cluster", "lstm", 1101, 56),
+    ("cluster", "lstm", 301, 248),
+    ("grid", "lstm", 601, 24),
+    ("grid", "gru", 2201, 24),
+    ("grid", "lstm", 151, 376),
+]
+CROWDED_STEPS = 13
 
 
 @pytest.mark.gpu
@@ -38,9 +50,9 @@ def test_every_home(home, cell, format):
         assert_close(infer(), outputs, FORMATS[format][2])
 
 
-def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):
+def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, steps=500, **fixed):
     return extension.kernels().rnn_plan(
-        cell, format, backward, (1, batch, 500, 1, hidden), **device, **fixed
+        cell, format, backward, (1, batch, steps, 1, hidden), **device, **fixed
     )
 
 
@@ -112,6 +124,28 @@ def test_resident_variants_agree_with_the_streamed_kernel(home, direction, forma
 )
 def test_large_layers(format, cell, batch, hidden):
     check_layer("cuda", format, cell, batch, 5, hidden)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["bfloat16", "highest"])
+@pytest.mark.parametrize("home, cell, batch, hidden", CROWDED)
+def test_blocks_that_serve_several_tiles(home, cell, batch, hidden, format):
+    with override(rnn_home=home):
+        _, infer = check_layer("cuda", format, cell, batch, CROWDED_STEPS, hidden)
+        assert_equal(infer(), infer())
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("format", [0, 3])
+def test_crowded_layers_reach_two_tiles_and_more_in_each_home(format, backward):
+    reached = {
+        (
+            home,
+            min(plan(HOPPER, h, b, backward, cell, format, CROWDED_STEPS, home=home)["tiles"], 3),
+        )
+        for home, cell, b, h in CROWDED
+    }
+    assert reached >= set(itertools.product(["block", "cluster", "grid"], [2, 3]))
 
 
 @pytest.mark.gpu
