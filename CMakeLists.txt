@@ -36,9 +36,12 @@ if(DEFINED ENV{CUDAARCHS})
 else()
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
 endif()
-# Only to check that the kernels compile. It is not cached, so the next build optimises again.
-if("$ENV{JAX_SEQOPS_UNOPTIMISED}")
+# Two slow builds for tests. Neither is cached, so the next build is an ordinary one again.
+if("$ENV{JAX_SEQOPS_UNOPTIMISED}")  # only shows that the kernels compile
   string(APPEND CMAKE_CUDA_FLAGS " --Ofast-compile=max")
+endif()
+if("$ENV{JAX_SEQOPS_DELAYS}")  # brings out races
+  string(APPEND CMAKE_CUDA_FLAGS " -DSEQOPS_WITH_DELAYS")
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)

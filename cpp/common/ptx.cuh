@@ -168,6 +168,15 @@ __device__ inline uint4 load_matrices_transposed(uint32_t address) {
   return m;
 }
 
+// Follows each wait and hand-over. In a build with delays, one call in eight sleeps for up to
+// 16 µs, many times a step of a recurrence, so that whatever is ordered only by luck goes wrong.
+__device__ inline void fall_behind() {
+#ifdef SEQOPS_WITH_DELAYS
+  const uint32_t noise = uint32_t(clock()) * 0x9e3779b1u;
+  __nanosleep(noise >> 29 ? 0 : noise >> 15);
+#endif
+}
+
 // Global memory
 
 // Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
@@ -182,6 +191,7 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int kStillPending>
 __device__ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+  fall_behind();
 }
 
 __device__ inline void prefetch_to_l2(const void* pointer) {
@@ -210,6 +220,7 @@ __device__ inline void load_atomically(uint32_t (&w)[4], const void* from) {
 
 __device__ inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  fall_behind();
 }
 
 // racecheck does not know that an arrival orders memory, so a build for it waits there too.
@@ -218,12 +229,14 @@ __device__ inline void barrier_arrive(int id, int threads) {
   barrier_sync(id, threads);
 #else
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  fall_behind();
 #endif
 }
 
 // For threads that wait at different places in the code.
 __device__ inline void barrier_meet(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  fall_behind();
 }
 
 // Counters in global memory. Whoever sees a count also sees what was written before it was raised.
@@ -238,6 +251,7 @@ __device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
   do {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
   } while (int32_t(seen - count) < 0);
+  fall_behind();
 }
 
 // Phase barriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
@@ -268,6 +282,7 @@ __device__ inline void await_phase(uint32_t barrier, int parity) {
                " @!done bra again; }" ::"r"(barrier),
                "r"(parity)
                : "memory");
+  fall_behind();
 }
 #undef SEQOPS_WAIT
 
