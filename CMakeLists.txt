@@ -52,6 +52,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*/*.cc cpp/*/*.cu)
+# The resident kernels take longest. Started first, they leave the short files to fill idle cores.
+file(GLOB LONGEST cpp/rnn/resident_*.cu)
+list(PREPEND SOURCES ${LONGEST})
+list(REMOVE_DUPLICATES SOURCES)
 nanobind_add_module(_kernels STABLE_ABI NOMINSIZE ${SOURCES})
 target_include_directories(_kernels PRIVATE cpp)
 target_include_directories(_kernels SYSTEM PRIVATE

@@ -33,7 +33,8 @@ template <class Math, bool kBackward, Home kHome>
 __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resident_recurrence(
     const __grid_constant__ ResidentArguments arguments) {
 #if __CUDA_ARCH__ < 900
-  if constexpr (kHome == Home::kCluster) __trap();
+  // Without the return, the compiler would optimise all that follows and only then drop it.
+  if constexpr (kHome == Home::kCluster) return __trap();
 #endif
   const Team<kBackward, kHome> team(arguments);
   const Plan& plan = arguments.plan;
