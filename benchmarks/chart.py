@@ -12,6 +12,11 @@ _PANELS = (
 _AHEAD, _LEVEL, _INK = "#2563a8", "#c9822b", "#333333"
 
 
+def label(ratio: float) -> str:
+    """Near a tie, the second decimal says who wins."""
+    return f"{ratio:.1f}" if ratio >= 1.5 else f"{ratio:.2f}"
+
+
 def draw(results: Results, path: pathlib.Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -29,7 +34,7 @@ def draw(results: Results, path: pathlib.Path) -> None:
         drawn = axes.barh(
             names, ratios, 0.7, color=[_AHEAD if r >= 1.1 else _LEVEL for r in ratios]
         )
-        axes.bar_label(drawn, [f"{r:.1f}" if r >= 1.5 else f"{r:.2f}" for r in ratios], padding=4)
+        axes.bar_label(drawn, [label(r) for r in ratios], padding=4)
         axes.axvline(1, color=_INK, linewidth=0.8, linestyle="--")
         axes.set_ylim(max(map(len, panels)) - 0.4, -0.6)
         axes.margins(x=0.15)

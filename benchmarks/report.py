@@ -121,17 +121,16 @@ def _section(results: Results, suite: str) -> str:
 def _headline(results: Results) -> str:
     def train(name: str) -> str:
         (ratio,) = _ratios({name: results[name]}, "float32", "train")
-        return f"{ratio:.1f} times as fast on an {card(results[name])}"
+        return f"{chart.label(ratio)} times as fast"
 
-    recurrent = _suite(results, "rnn")
-    ratios = _ratios(recurrent, "bfloat16", "train")
+    ratios = _ratios(_suite(results, "rnn"), "bfloat16", "train")
     return textwrap.fill(
-        f"On an {cards(recurrent.values())}, recurrent layers in bfloat16 train "
-        f"{statistics.geometric_mean(ratios):.1f} times as fast as the best of cuDNN and "
+        f"On an {cards(results.values())}, recurrent layers in bfloat16 train "
+        f"{chart.label(statistics.geometric_mean(ratios))} times as fast as the best of cuDNN and "
         f"`lax.scan`: the geometric mean over {len(ratios)} shapes, which range from "
-        f"{min(ratios):.1f} to {max(ratios):.1f}. Against Flax with optax, a whole speech "
-        f"recogniser trains {train('model/recogniser')}. Against the best of PyTorch, cuDNN and "
-        f"optax, CTC on characters is {train('ctc/chars')}. "
+        f"{chart.label(min(ratios))} to {chart.label(max(ratios))}. Against Flax with optax, a "
+        f"whole speech recogniser trains {train('model/recogniser')}. Against the best of "
+        f"PyTorch, cuDNN and optax, CTC on characters is {train('ctc/chars')}. "
         "[Performance](docs/performance.md) has the method and every case.",
         100,
     )
