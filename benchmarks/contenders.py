@@ -144,6 +144,8 @@ def torch() -> Any:
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    # Or `flatten_parameters` skips bfloat16, and the weights are copied at every call.
+    torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
     return torch
 
 
