@@ -34,7 +34,7 @@ string(APPEND CMAKE_CUDA_FLAGS " -L${CUDA_BIN}/../lib")
 if(DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
 else()
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real)  # PTX is added below
 endif()
 # Two slow builds for tests. Neither is cached, so the next build is an ordinary one again.
 if("$ENV{JAX_SEQOPS_UNOPTIMISED}")  # only shows that the kernels compile
@@ -52,8 +52,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*/*.cc cpp/*/*.cu)
-# The resident kernels take longest. Started first, they leave the short files to fill idle cores.
-file(GLOB LONGEST cpp/rnn/resident_*.cu)
+# The recurrent kernels take longest. Started first, they leave the short files to fill idle cores.
+file(GLOB LONGEST cpp/rnn/*.cu)
 list(PREPEND SOURCES ${LONGEST})
 list(REMOVE_DUPLICATES SOURCES)
 nanobind_add_module(_kernels STABLE_ABI NOMINSIZE ${SOURCES})
@@ -63,6 +63,17 @@ target_include_directories(_kernels SYSTEM PRIVATE
 target_compile_options(_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+if(NOT DEFINED ENV{CUDAARCHS})
+  # Later cards get the PTX that is made for Ampere anyway. Only the kernels that have a use for
+  # clusters or for sleeping at a barrier are compiled a third time.
+  foreach(source ${SOURCES})
+    if(source MATCHES "/(resident_clusters|streamed)[.]cu$")
+      set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90,code=compute_90)
+    elseif(source MATCHES "[.]cu$")
+      set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_80,code=compute_80)
+    endif()
+  endforeach()
+endif()
 if(JAX_SEQOPS_FOR_RACECHECK)
   add_compile_definitions(SEQOPS_FOR_RACECHECK)
 endif()

@@ -59,14 +59,18 @@ inline unsigned grid_size(int64_t blocks) {
   return unsigned(blocks);
 }
 
+inline cudaFuncAttributes attributes_of(const void* kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this device");
+  return attributes;
+}
+
 // Lets `kernel` use all the shared memory a block can have. Always asking for the same amount
 // keeps launches from two threads from undoing each other's request.
 inline void allow_all_shared_memory(const void* kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this device");
   const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             bytes - int(attributes.sharedSizeBytes)),
+                             bytes - int(attributes_of(kernel).sharedSizeBytes)),
         "raising a kernel's shared memory");
 }
 

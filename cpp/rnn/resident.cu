@@ -3,14 +3,18 @@
 
 #include "common/math.cuh"
 #include "rnn/launchers.h"
-#include "rnn/resident.h"
+#include "rnn/resident_weights.cuh"
 
 namespace seqops::rnn {
 namespace {
 
-ResidentKernels kernels_for(Format format, bool backward, Home home) {
-  return with_math(format,
-                   [&]<class Math>(Math) { return resident_kernels<Math>(backward, home); });
+ResidentKernel kernel_for(Format format, bool backward, Home home) {
+  using enum Home;
+  return with_math(format, [&]<class Math>(Math) {
+    if (home == kBlock) return resident_kernel<Math, kBlock>(backward);
+    if (home == kCluster) return resident_kernel<Math, kCluster>(backward);
+    return resident_kernel<Math, kGrid>(backward);
+  });
 }
 
 void allow_large_clusters(const void* kernel) {
@@ -19,20 +23,17 @@ void allow_large_clusters(const void* kernel) {
 }
 
 // Every launch has all the threads that the kernel was compiled for, as its warps trade registers.
-int block_threads(const void* kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this device");
-  return attributes.maxThreadsPerBlock;
-}
+int block_threads(const void* kernel) { return attributes_of(kernel).maxThreadsPerBlock; }
 
 Device measure_device() {
   Device device{device_attribute(cudaDevAttrMultiProcessorCount),
                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   const bool clusters = device_attribute(cudaDevAttrClusterLaunch);
   const void* kernel = reinterpret_cast<const void*>(
-      kernels_for(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock).recurrence);
+      kernel_for(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock));
   device.cell_threads = block_threads(kernel) - 32 * kMaxProductWarps;
-  if (!clusters) return device;
+  // A card with clusters may be running a build that has only Ampere's PTX.
+  if (!clusters || attributes_of(kernel).ptxVersion < 90) return device;
   allow_all_shared_memory(kernel);
   allow_large_clusters(kernel);
   for (int size = 2; size <= kMaxCluster; ++size) {
@@ -59,12 +60,14 @@ const Device& current_device() {
 }
 
 void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  const ResidentKernels kernels = kernels_for(problem.format, problem.backward, plan.home);
   ResidentArguments arguments{problem, plan, 0};
-  launch(kernels.pack_weights, {grid_size(ceil_div(plan.weight_bytes / 16, 256)), 256}, stream,
-         arguments);
+  with_math(problem.format, [&]<class Math>(Math) {
+    launch(pack_weights<Math>, {grid_size(ceil_div(plan.weight_bytes / 16, 256)), 256}, stream,
+           arguments);
+  });
 
-  const void* kernel = reinterpret_cast<const void*>(kernels.recurrence);
+  const ResidentKernel recurrence = kernel_for(problem.format, problem.backward, plan.home);
+  const void* kernel = reinterpret_cast<const void*>(recurrence);
   const bool grid = plan.home == Home::kGrid;
   const int cluster = plan.home == Home::kCluster ? plan.blocks : 1;
   if (cluster > 1) allow_large_clusters(kernel);
@@ -78,9 +81,8 @@ void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream)
             "clearing the mailboxes");
     }
     const int64_t blocks = int64_t(std::min(wave, teams - arguments.first_team)) * plan.blocks;
-    launch(kernels.recurrence,
-           {grid_size(blocks), block_threads(kernel), plan.shared_bytes, grid, cluster}, stream,
-           arguments);
+    launch(recurrence, {grid_size(blocks), block_threads(kernel), plan.shared_bytes, grid, cluster},
+           stream, arguments);
   }
 }
 

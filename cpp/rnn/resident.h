@@ -1,4 +1,5 @@
-// The resident kernels of each number format. Each format has its own file, to compile in parallel.
+// The resident kernels. Each number format has its own file, to compile in parallel. The kernels
+// for clusters have one too, as their PTX must be newer than that of the others.
 #pragma once
 
 #include "rnn/plan.h"
@@ -11,12 +12,9 @@ struct ResidentArguments {
   int first_team;  // of this launch
 };
 
-struct ResidentKernels {
-  void (*pack_weights)(ResidentArguments);
-  void (*recurrence)(ResidentArguments);
-};
+using ResidentKernel = void (*)(ResidentArguments);
 
-template <class Math>
-ResidentKernels resident_kernels(bool backward, Home home);
+template <class Math, Home kHome>
+ResidentKernel resident_kernel(bool backward);
 
 }  // namespace seqops::rnn

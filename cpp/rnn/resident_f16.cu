@@ -1,5 +1,6 @@
 #include "rnn/resident_kernel.cuh"
 
 namespace seqops::rnn {
-template ResidentKernels resident_kernels<Float16Math>(bool, Home);
-}
+template ResidentKernel resident_kernel<Float16Math, Home::kBlock>(bool);
+template ResidentKernel resident_kernel<Float16Math, Home::kGrid>(bool);
+}  // namespace seqops::rnn

@@ -73,15 +73,10 @@ __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resid
   if (kHome == Home::kCluster) ptx::cluster_sync();
 }
 
-template <class Math>
-ResidentKernels resident_kernels(bool backward, Home home) {
-  using enum Home;
-  void (*const table[2][3])(ResidentArguments) = {
-      {resident_recurrence<Math, false, kBlock>, resident_recurrence<Math, false, kCluster>,
-       resident_recurrence<Math, false, kGrid>},
-      {resident_recurrence<Math, true, kBlock>, resident_recurrence<Math, true, kCluster>,
-       resident_recurrence<Math, true, kGrid>}};
-  return {pack_weights<Math>, table[backward][int(home)]};
+template <class Math, Home kHome>
+ResidentKernel resident_kernel(bool backward) {
+  return backward ? resident_recurrence<Math, true, kHome>
+                  : resident_recurrence<Math, false, kHome>;
 }
 
 }  // namespace seqops::rnn

@@ -1,5 +1,6 @@
 #include "rnn/resident_kernel.cuh"
 
 namespace seqops::rnn {
-template ResidentKernels resident_kernels<TensorFloat32Math>(bool, Home);
-}
+template ResidentKernel resident_kernel<TensorFloat32Math, Home::kBlock>(bool);
+template ResidentKernel resident_kernel<TensorFloat32Math, Home::kGrid>(bool);
+}  // namespace seqops::rnn
