@@ -57,6 +57,15 @@ def poisoned_results():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def programs_compile_once(tmp_path_factory):
+    """Compiling takes most of the time on a CPU, and many tests share a program."""
+    if not has_gpu():
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def bounded_caches():
     yield
