@@ -29,15 +29,16 @@ def projected_layer(
         precision = numerics.lax_precision(config.exact)
         return jnp.einsum("...di,dio->...do", rows.astype(w.dtype), w, precision=precision)
 
+    backwards = (jnp.arange(w_hh.shape[0])[None] == 1) | config.reverse
     if h0 is not None:
-        seen = h0
-        if resets is not None and not config.reverse:
-            is_forward = jnp.arange(h0.shape[1])[None] == 0
-            seen = jnp.where((resets[:, :1] & is_forward)[..., None], 0, h0)
+        seen = h0 if resets is None else jnp.where((resets[:, :1] & ~backwards)[..., None], 0, h0)
         operands["first_input"] = product(seen, w_hh)
     folded = jnp.matmul(w_proj, w_hh, precision=lax.Precision.HIGHEST)
     out = layer_op(config, implementation, no_kernel_for=None, w_hh=folded, **operands)
-    h = product(out["h"], w_proj)
-    if h0 is not None and lengths is not None:
-        h = jnp.where(lengths[:, None, None] > 0, h, h0)
-    return {"y": product(out["y"], w_proj).astype(dtype), "h": h, "c": out["c"]}
+    # Zeros are selected again after each product, or their cotangents would reach `w_proj`.
+    y, h = numerics.zero_padding(product(out["y"], w_proj), lengths), product(out["h"], w_proj)
+    if resets is not None:
+        h = jnp.where((resets[:, :1] & backwards)[..., None], 0, h)
+    if lengths is not None:
+        h = jnp.where(lengths[:, None, None] > 0, h, 0 if h0 is None else h0)
+    return {"y": y.astype(dtype), "h": h, "c": out["c"]}
