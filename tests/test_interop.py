@@ -3,6 +3,7 @@ if they are missing."""
 
 import dataclasses
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -35,6 +36,12 @@ def other_frameworks_settings():
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    return pytest.importorskip("keras")
 
 
 def randomised(tree):
@@ -89,6 +96,71 @@ def test_torch_checkpoints_as_people_have_them(torch, dtype):
         interop.from_torch(checkpoint)
 
 
+def reparametrise(torch, kind, module, name):
+    utils = torch.nn.utils
+    if kind == "pruning":
+        pytest.importorskip("torch.nn.utils.prune").random_unstructured(module, name, 0.4)
+    else:
+        norm = utils.weight_norm if kind.startswith("old") else utils.parametrizations.weight_norm
+        norm(module, name, dim=None if kind.endswith("whole") else int(name == "weight_hh_l1"))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize("kind", ["pruning", "old norm", "new norm", "new norm of the whole"])
+def test_torch_weights_that_are_computed_from_others(torch, kind):
+    module = torch.nn.LSTM(5, 6, 2, batch_first=True)
+    names = [name for name, _ in module.named_parameters() if "l1" in name or "bias" in name]
+    for name in names:
+        reparametrise(torch, kind, module, name)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.uniform_(-0.6, 0.6)
+    state = {f"lstm.{key}": value for key, value in module.state_dict().items()}
+    expected = module(torch.tensor(X))[0].detach().numpy()
+    for checkpoint in (state, {"state_dict": state}, {"epoch": 1, "model_state_dict": state}):
+        assert_close(so.lstm(interop.from_torch(checkpoint), X)[0], expected, 1e-5)
+
+
+def test_torch_pruned_biases_and_dropped_weights():
+    one = np.ones(1, np.float32)
+    state = {"weight_ih_l0": one[None], "weight_hh_l0": 0 * one[None]}
+    state |= {f"bias_{side}_l0_{part}": one for side in ("ih", "hh") for part in ("orig", "mask")}
+
+    def outputs(state, *prefix):
+        params = interop.from_torch(state, *prefix, nonlinearity="relu")
+        return so.rnn(params, np.ones((2, 1), np.float32))[0].ravel().tolist()
+
+    assert outputs(state) == [3, 3]
+    assert outputs(state | {"weight_hh_l0_raw": 2 * one[None]}) == [3, 9]
+    wrapped = {f"rnns.0.module.{key}": value for key, value in state.items()}
+    assert outputs(wrapped | {"rnns.0.weight_hh_l0_raw": 2 * one[None]}, "rnns.0") == [3, 9]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "weight_hh_l0_orig",
+        "weight_hh_l0_u",
+        "weight_ih_l1_quantised",
+        "parametrizations.weight_hh_l0.original",
+        "peephole",
+        "norm.weight",
+    ],
+)
+def test_torch_keys_that_are_not_read_are_refused_by_name(key):
+    state = interop.to_torch(weights("gru", 5, 6)) | {key: np.ones((18, 6))}
+    with pytest.raises(ValueError, match=f"rnn.{key}"):
+        interop.from_torch({f"rnn.{name}": value for name, value in state.items()})
+
+
+def test_torch_keys_beside_a_module_without_a_path():
+    state = interop.to_torch(weights("gru", 5, 6)) | {"norm.weight": np.ones(6), "epoch": 3}
+    with pytest.warns(UserWarning, match=r"leaves out \['norm.weight'\]"):
+        assert_equal(interop.from_torch(state), weights("gru", 5, 6))
+    with pytest.raises(ValueError, match=r"norm\.weight"):
+        interop.from_torch({key.removesuffix("_l0"): value for key, value in state.items()})
+
+
 def test_torch_errors_name_the_weight():
     good = interop.to_torch(weights("lstm", 5, 6, num_layers=2, bidirectional=True))
     for name in good:
@@ -120,6 +192,17 @@ def test_cudnn_round_trip(cell, options):
     assert_equal(interop.from_cudnn(flat, cell, 6, 6, **options), params)
     with pytest.raises(ValueError, match="flat has shape"):
         interop.from_cudnn(flat[1:], cell, 6, 6, **options)
+
+
+@pytest.mark.parametrize("mode, absent", [("single_input", "b_hh"), ("single_recurrent", "b_ih")])
+def test_cudnn_with_a_single_bias(mode, absent):
+    options, double = {"num_layers": 2, "bias_mode": mode}, weights("gru", 5, 6, num_layers=2)
+    params = tuple(dataclasses.replace(layer, **{absent: None}) for layer in double)
+    flat = interop.to_cudnn(params, bias_mode=mode)
+    assert flat.size == interop.cudnn_param_count("gru", 5, 6, **options) == 18 * (11 + 12 + 2)
+    assert_equal(interop.from_cudnn(flat, "gru", 5, 6, **options), params)
+    with pytest.raises(ValueError, match=f"has a {absent}"):
+        interop.to_cudnn(double, bias_mode=mode)
 
 
 @pytest.mark.parametrize("layers, both", [(1, False), (3, True)])
@@ -157,16 +240,16 @@ def test_compat_lstm_is_jax_experimentals(layers, both):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
-def test_keras(name, options):
-    os.environ["KERAS_BACKEND"] = "jax"
-    layers = pytest.importorskip("keras").layers
+def test_keras(keras, name, options):
     cell, params, y = name.lower().removeprefix("simple"), (), X
     told = {
         "nonlinearity": options.get("activation"),
         "reset_after": True if "use_bias" in options else None,
     }
     for _ in range(2):
-        layer = layers.Bidirectional(getattr(layers, name)(6, return_sequences=True, **options))
+        layer = keras.layers.Bidirectional(
+            getattr(keras.layers, name)(6, return_sequences=True, **options)
+        )
         layer.build(y.shape)
         layer.set_weights(randomised(layer.get_weights()))
         y, params = (
@@ -174,12 +257,72 @@ def test_keras(name, options):
             params + interop.from_keras(cell, layer.get_weights(), **told),
         )
     assert_close(run(params, X, lengths=LENGTHS)[0], y * REAL, 1e-5)
+    assert_equal(interop.from_keras(cell, layer.get_weights(), **layer.get_config()), params[1:])
+    half = layer.forward_layer
+    assert_equal(
+        interop.from_keras(cell, half.get_weights(), **half.get_config()),
+        jax.tree.map(lambda w: w[:1], params[1:]),
+    )
     with pytest.raises(ValueError, match=r"weights\[1\] has shape"):
         interop.from_keras(
             cell,
             [w[..., : None if i != 1 else -1] for i, w in enumerate(layer.get_weights())],
             **told,
         )
+
+
+@pytest.mark.parametrize(
+    "setting, both",
+    [
+        ({"go_backwards": True}, False),
+        ({"activation": "relu"}, False),
+        ({"activation": "relu"}, True),
+        ({"recurrent_activation": "hard_sigmoid"}, False),
+        ({"recurrent_activation": "hard_sigmoid"}, True),
+    ],
+)
+def test_keras_settings_are_refused_by_name(keras, setting, both):
+    layer = keras.layers.LSTM(6, **setting)
+    layer = keras.layers.Bidirectional(layer) if both else layer
+    layer.build(X.shape)
+    with pytest.raises(ValueError, match=f"^{next(iter(setting))} is"):
+        interop.from_keras("lstm", layer.get_weights(), **layer.get_config())
+
+
+def test_keras_weights_and_configs_that_do_not_fit():
+    arrays, both = [np.ones((5, 24)), np.ones((6, 24)), np.ones(24)], {"layer": {"config": {}}}
+    for given, config, cause in [
+        ([*arrays[:2], np.ones(48)], {}, "bias of a CuDNNLSTM"),
+        (arrays, {"units": 5}, "units is 5"),
+        (arrays, {"use_bias": False}, "use_bias is False"),
+        (arrays, {"layer_norm": True}, "layer_norm is not known"),
+        (arrays, both, "describes 2 directions"),
+        (2 * arrays, both | {"merge_mode": "sum"}, "merge_mode is 'sum'"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=cause):
+            interop.from_keras("lstm", given, **config)
+
+
+def linen_parameters(cell):
+    return randomised(linen.RNN(cell).init(jax.random.key(0), X))
+
+
+def test_a_linen_cells_fields():
+    cell = linen.SimpleCell(6, activation_fn=linen.relu)
+    params = interop.from_flax(linen_parameters(cell), **vars(cell))
+    assert_close(so.rnn(params, X)[0], linen.RNN(cell).apply(linen_parameters(cell), X), 1e-5)
+    for kind, field in [
+        (linen.SimpleCell, {"residual": True}),
+        (linen.LSTMCell, {"gate_fn": linen.hard_sigmoid}),
+        (linen.GRUCell, {"activation_fn": linen.relu}),
+        (linen.GRUCell, {"carry_init": linen.initializers.ones}),
+    ]:
+        cell = kind(6, **field)
+        with pytest.raises(ValueError, match=f"^{next(iter(field))} is"):
+            interop.from_flax(linen_parameters(cell), **vars(cell))
+    with_norm = linen_parameters(cell)["params"]["cell"] | {"LayerNorm_0": {"scale": np.ones(6)}}
+    with pytest.raises(ValueError, match="has 'LayerNorm_0'"):
+        interop.from_flax(with_norm)
 
 
 @pytest.mark.parametrize("name", ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"])
@@ -229,9 +372,12 @@ def run_onnx_node(node, inputs):
     options = {a.name: get_attribute_value(a) for a in node.attribute}
     x, w, r, b, lengths, h, c, p = (inputs.get(name) for name in [*node.input, *[""] * 8][:8])
     cell, batch_first = node.op_type.lower(), options.get("layout", 0) == 1
-    told = {"gru": {"linear_before_reset": options.get("linear_before_reset", 0)}, "lstm": {}}
-    told["rnn"] = {"nonlinearity": options.get("activations", [b"Tanh"])[0].decode().lower()}
-    params = interop.from_onnx(cell, w, r, b, p, **told[cell])
+    reverse = options.get("direction") == b"reverse"
+    if reverse:
+        with pytest.raises(ValueError, match=r"direction is 'reverse'.*reverse=True"):
+            interop.from_onnx(cell, w, r, b, p, **options)
+        del options["direction"]
+    params = interop.from_onnx(cell, w, r, b, p, **options)
     state = jax.tree.map(lambda s: s.swapaxes(0, int(batch_first)), h if c is None else (h, c))
     y, final = run(
         params,
@@ -239,7 +385,7 @@ def run_onnx_node(node, inputs):
         state,
         lengths=lengths,
         time_major=not batch_first,
-        reverse=options.get("direction") == b"reverse",
+        reverse=reverse,
     )
     y = y.reshape(*y.shape[:2], len(w), -1).swapaxes(2, 1 + batch_first)
     return [y, *(s.swapaxes(0, int(batch_first)) for s in jax.tree.leaves(final))]
@@ -249,6 +395,9 @@ def run_onnx_node(node, inputs):
     "op, options",
     [
         ("LSTM", {}),
+        ("LSTM", {"input_forget": 1, "activations": ["Sigmoid", "Tanh", "Tanh"] * 2}),
+        ("RNN", {}),
+        ("GRU", {}),
         ("GRU", {"linear_before_reset": 0}),
         ("GRU", {"linear_before_reset": 1}),
         ("RNN", {"activations": ["Relu"] * 2}),
@@ -308,6 +457,28 @@ def test_onnxs_own_node_cases():
         )
 
 
+@pytest.mark.parametrize(
+    "cell, attributes",
+    [
+        ("lstm", {"clip": 3.0}),
+        ("lstm", {"activations": [b"HardSigmoid", b"Tanh", b"Tanh"]}),
+        ("lstm", {"direction": "bidirectional"}),
+        ("lstm", {"direction": "reverse"}),
+        ("lstm", {"hidden_size": 7}),
+        ("lstm", {"layer_norm": 1}),
+        ("gru", {"activations": ["Sigmoid", "Relu"]}),
+        ("gru", {"input_forget": 1}),
+        ("rnn", {"activations": ["Relu", "Tanh"]}),
+        ("rnn", {"nonlinearity": "tanh", "activations": ["Relu"]}),
+    ],
+)
+def test_onnx_attributes_are_refused_by_name(cell, attributes):
+    width = 6 * {"lstm": 4, "gru": 3, "rnn": 1}[cell]
+    arrays = np.ones((1, width, 5)), np.ones((1, width, 6))
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(attributes))} is"):
+        interop.from_onnx(cell, *arrays, **{"hidden_size": 6} | attributes)
+
+
 def test_an_onnx_gru_must_say_where_it_resets():
     with pytest.raises(ValueError, match="linear_before_reset is None"):
         interop.from_onnx("gru", np.ones((1, 18, 5)), np.ones((1, 18, 6)))
@@ -318,3 +489,24 @@ def test_no_framework_is_imported_until_it_is_used():
     code = f"import sys, jax_seqops; assert not {frameworks} & set(sys.modules)"
     code += "; jax_seqops.nnx.LSTM, jax_seqops.linen.LSTM"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    "mode, absent",
+    [("double", {}), ("single_input", {"b_hh": None}), ("single_recurrent", {"b_ih": None})],
+)
+def test_cudnn_packs_its_weights_as_we_do(torch, monkeypatch, cell, mode, absent):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a PyTorch with CUDA")
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1])
+    from benchmarks import cudnn
+
+    options = {"num_layers": 2, "bidirectional": True}
+    params = tuple(dataclasses.replace(w, **absent) for w in weights(cell, 5, 6, **options))
+    stack = cudnn.Stack("standard", "float32", cell, 2, 7, 3, 5, 6, 2, bias_mode=mode)
+    flat = stack.pack(jax.device_put(params))
+    assert_equal(interop.from_cudnn(flat, cell, 5, 6, bias_mode=mode, **options), params)
+    y = stack.function()(torch.tensor(X, device="cuda").transpose(0, 1), flat)
+    assert_close(run(params, X)[0], y.transpose(0, 1).cpu().numpy(), 2e-3)

@@ -1,6 +1,6 @@
 """What the converters share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +38,25 @@ def required_nonlinearity(cell: Cell, nonlinearity: Nonlinearity | None) -> Nonl
         "nonlinearity", nonlinearity, ("tanh", "relu") if cell == "rnn" else (None, "tanh")
     )
     return nonlinearity or "tanh"
+
+
+def require(name: str, value: Any, supported: Sequence[Any], advice: str = "") -> None:
+    """Refuses a framework's setting that the converted weights would not follow."""
+    if value not in supported:
+        expected = " or ".join(map(repr, supported))
+        raise ValueError(f"{name} is {value!r}; expected {expected}{advice and f' ({advice})'}")
+
+
+def refuse_unknown(names: Iterable[str], meaning: str) -> None:
+    for name in names:
+        raise TypeError(f"{name} is not known, and may change the equations; expected {meaning}")
+
+
+def agreed(name: str, found: Any, given_name: str, given: Any) -> Any:
+    """What the setting `name` says, which the argument `given_name` may only repeat."""
+    if given not in (None, found):
+        raise ValueError(f"{given_name} is {given!r}; expected {found!r}, as {name} says")
+    return found
 
 
 def reorder(array: jax.Array, order: Sequence[int]) -> jax.Array:

@@ -19,6 +19,10 @@ _LAYOUTS = (
 )
 _CELLS: dict[Any, Cell] = {4: "lstm", 3: "gru", 1: "rnn"}
 _FUNCTIONS = {jnp.tanh: "tanh", jax.nn.tanh: "tanh", jax.nn.relu: "relu"}
+# A Linen module's fields that say nothing about its step.
+_HARMLESS = {"kernel_init", "recurrent_kernel_init", "bias_init", "dtype", "param_dtype"}
+_HARMLESS |= {"name", "parent", "scope"}
+_FUNCTION_FIELDS = ("activation_fn", "gate_fn", "residual")
 
 
 def _part(owner: Any, name: str) -> Any:
@@ -44,24 +48,32 @@ def _side(cell: Any, names: tuple[str, ...]) -> tuple[jax.Array, jax.Array]:
     return jnp.concatenate(kernels, axis=1), jnp.concatenate(biases)
 
 
-def _nonlinearity(cell: Any, kind: Cell, given: Nonlinearity | None) -> Nonlinearity:
-    """An NNX cell knows its functions, and must not use any that the kernels lack."""
-    if isinstance(cell, Mapping):
+def _nonlinearity(fields: dict[str, Any], kind: Cell, given: Nonlinearity | None) -> Nonlinearity:
+    """A cell must not use any function that the kernels lack."""
+    if fields.get("residual"):
+        raise ValueError("residual is True; expected a cell that has nothing but its activation_fn")
+    if fields.get("gate_fn", jax.nn.sigmoid) is not jax.nn.sigmoid:
+        raise ValueError(f"gate_fn is {fields['gate_fn']}; expected sigmoid")
+    if "activation_fn" not in fields:
         return common.required_nonlinearity(kind, given)
-    if (
-        getattr(cell, "residual", False)
-        or getattr(cell, "gate_fn", jax.nn.sigmoid) is not jax.nn.sigmoid
-    ):
-        raise ValueError("the cell has a residual or its own gate_fn; expected Flax's defaults")
-    found: Any = _FUNCTIONS.get(cell.activation_fn)
-    if found is None or found != (given or found) or (kind != "rnn" and found != "tanh"):
-        expected = given or ("tanh or relu" if kind == "rnn" else "tanh")
-        raise ValueError(f"the cell's activation_fn is {cell.activation_fn}; expected {expected}")
-    return found
+    found: Any = _FUNCTIONS.get(fields["activation_fn"])
+    if found is None or (kind != "rnn" and found != "tanh"):
+        expected = "tanh or relu" if kind == "rnn" else "tanh"
+        raise ValueError(f"activation_fn is {fields['activation_fn']}; expected {expected}")
+    return common.agreed("activation_fn", found, "nonlinearity", given)
+
+
+def _refuse_other_layers(cell: Any, read: tuple[str, ...]) -> None:
+    """They belong to a cell of someone's own, such as one with a norm."""
+    for name in cell if isinstance(cell, Mapping) else vars(cell):
+        part = _part(cell, name)
+        is_layer = isinstance(cell, Mapping) or hasattr(part, "kernel") or hasattr(part, "scale")
+        if is_layer and name not in read:
+            raise ValueError(f"the cell has {name!r}, which its layer would lack; expected {read}")
 
 
 def _direction(
-    cell: Any, given: Nonlinearity | None
+    cell: Any, given: Nonlinearity | None, fields: dict[str, Any]
 ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     if isinstance(cell, Mapping):
         cell = cell.get("params", cell)
@@ -72,28 +84,36 @@ def _direction(
             f"the cell is a {type(cell).__name__} without the layers of one; expected an NNX "
             "LSTM, GRU or simple cell, or the parameters of a Linen one"
         )
-    (w_ih, b_ih), (w_hh, b_hh) = (
-        _side(cell, names) for names in _LAYOUTS[counts.index(max(counts))]
-    )
+    input_side, hidden_side = _LAYOUTS[counts.index(max(counts))]
+    (w_ih, b_ih), (w_hh, b_hh) = _side(cell, input_side), _side(cell, hidden_side)
+    _refuse_other_layers(cell, input_side + hidden_side)
     kind = _CELLS.get(w_hh.shape[1] / w_hh.shape[0])
     if kind is None:
         counts = sorted(map(len, GATES.values()))
         raise ValueError(
             f"the hidden kernel has shape {w_hh.shape}; expected [H, n*H], n in {counts}"
         )
-    static = {"cell": kind, "nonlinearity": _nonlinearity(cell, kind, given)}
+    hidden = w_hh.shape[0]
+    common.require("features", fields.get("features", hidden), [hidden], "as the kernels have")
+    nonlinearity = None
+    if not isinstance(cell, Mapping):
+        own = {name: getattr(cell, name) for name in _FUNCTION_FIELDS if hasattr(cell, name)}
+        nonlinearity = _nonlinearity(own, kind, given)
+    static = {"cell": kind, "nonlinearity": _nonlinearity(fields, kind, nonlinearity or given)}
     return {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}, static
 
 
-def from_flax(*cells: Any, nonlinearity: Nonlinearity | None = None) -> Params:
+def from_flax(*cells: Any, nonlinearity: Nonlinearity | None = None, **fields: Any) -> Params:
     """One layer from a cell, or from a forward and a backward cell. Layers stack with `+`.
 
     Flax's LSTM carry is `(c, h)`, and ours is `(h, c)`.
 
     Args:
       cells: NNX `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell` modules, or the
-        parameter dicts of the Linen ones, which must have been made with the default functions.
-      nonlinearity: `"tanh"` or `"relu"`, required for the parameters of a Linen `SimpleCell`.
+        parameter dicts of the Linen ones.
+      nonlinearity: `"tanh"` or `"relu"`, required for a Linen `SimpleCell` without `fields`.
+      fields: those of the Linen cell, as in `vars(cell)`, since its parameters do not show them.
+        Each is honoured or refused. One that is left out is taken to have Flax's default.
 
     Example:
       >>> from flax import nnx
@@ -102,7 +122,13 @@ def from_flax(*cells: Any, nonlinearity: Nonlinearity | None = None) -> Params:
     """
     if len(cells) not in (1, 2):
         raise ValueError(f"got {len(cells)} cells; expected one, or a forward and a backward one")
-    arrays, static = zip(*(_direction(cell, nonlinearity) for cell in cells), strict=True)
+    known = {"features", "carry_init", *_FUNCTION_FIELDS, *_HARMLESS}
+    unknown = (name for name in fields if name not in known and not name.startswith("_"))
+    common.refuse_unknown(unknown, "a field of a Linen LSTM, GRU or simple cell")
+    zeros = jax.nn.initializers.zeros
+    advice = "weights hold no initial state: leave it out, and pass the state to the layer"
+    common.require("carry_init", fields.get("carry_init", zeros), [zeros], advice)
+    arrays, static = zip(*(_direction(cell, nonlinearity, fields) for cell in cells), strict=True)
     if static[0] != static[-1]:
         raise ValueError(f"the second cell is {static[-1]}; expected {static[0]}")
     return (common.join_directions(arrays, **static[0]),)

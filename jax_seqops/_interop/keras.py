@@ -1,5 +1,7 @@
-"""The `get_weights()` of Keras's recurrent layers."""
+"""The `get_weights()` and `get_config()` of Keras's recurrent layers."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,45 @@ from jax_seqops._rnn.weights import Cell, Nonlinearity, Params
 
 # Where our gates stand among Keras's i, f, c, o and z, r, h.
 _ORDER = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2), "rnn": (0,)}
+# These say how a layer is trained, run or stored and what it returns, not what a step computes.
+_HARMLESS = re.compile(
+    r"\w+_(initializer|regularizer|constraint)|name|trainable|dtype|autocast|unit_forget_bias|seed"
+    r"|(recurrent_)?dropout|return_(sequences|state)|stateful|unroll|zero_output_for_mask"
+    r"|implementation|time_major|use_cudnn|(batch_)?input_shape|input_(dim|length)"
+)
+_READ = {"activation", "recurrent_activation", "go_backwards", "reset_after", "units", "use_bias"}
+
+
+def _directions(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The settings of each direction that `config` describes, checked as far as they go alone."""
+    settings = dict(config)
+    halves = [settings]
+    if "layer" in settings:
+        common.require("merge_mode", settings.pop("merge_mode", "concat"), ["concat"])
+        forward, backward = settings.pop("layer")["config"], settings.pop("backward_layer", None)
+        halves = [forward, backward["config"] if backward else forward | {"go_backwards": True}]
+    unknown = (
+        name
+        for name in itertools.chain(settings, *halves)
+        if name not in _READ and not _HARMLESS.fullmatch(name)
+    )
+    common.refuse_unknown(unknown, "a setting of an LSTM, GRU, SimpleRNN or Bidirectional")
+    for backwards, half in zip((False, True), halves, strict=False):
+        advice = "weights hold no direction: leave it out, run with reverse=True and flip y in time"
+        common.require("go_backwards", half.get("go_backwards", backwards), [backwards], advice)
+        gate_function = half.get("recurrent_activation", "sigmoid")
+        common.require("recurrent_activation", gate_function, ["sigmoid"])
+    return halves
+
+
+def _check_sizes(halves: list[dict[str, Any]], directions: int, hidden: int, biased: bool) -> None:
+    if len(halves) != directions and (len(halves) == 2 or "go_backwards" in halves[0]):
+        raise ValueError(
+            f"the config describes {len(halves)} directions; expected {directions}, as weights has"
+        )
+    for half in halves:
+        common.require("units", half.get("units", hidden), [hidden], "as weights has")
+        common.require("use_bias", half.get("use_bias", biased), [biased], "as weights has")
 
 
 def _reset_after(cell: Cell, bias: jax.Array | None, given: bool | None) -> bool:
@@ -30,19 +71,36 @@ def from_keras(
     *,
     nonlinearity: Nonlinearity | None = None,
     reset_after: bool | None = None,
+    **config: Any,
 ) -> Params:
     """One layer from an `LSTM`, `GRU` or `SimpleRNN`, alone or in a `Bidirectional`.
 
     Args:
-      cell: `"lstm"`, `"gru"` or `"rnn"`. The layer must have Keras's default gate activations.
+      cell: `"lstm"`, `"gru"` or `"rnn"`.
       weights: for each direction, the kernel `[I, n*H]`, the recurrent kernel `[H, n*H]` and any
         bias. Layers stack with `+`.
-      nonlinearity: `"tanh"` or `"relu"`, required for a plain RNN.
-      reset_after: the layer's setting, required for a GRU without a bias.
+      nonlinearity: `"tanh"` or `"relu"`, required for a plain RNN without a `config`.
+      reset_after: the layer's setting, required for a GRU without a bias or a `config`.
+      config: the layer's `get_config()`. Each setting is honoured or refused. One that is left out
+        is taken to have today's default.
 
     Example:
-      >>> params = so.interop.from_keras("lstm", [np.ones((5, 32)), np.ones((8, 32)), np.ones(32)])
+      >>> weights, config = [np.ones((5, 8)), np.ones((8, 8))], {"units": 8, "activation": "relu"}
+      >>> params = so.interop.from_keras("rnn", weights, **config)
     """
+    halves = _directions(config)
+    for half in halves:
+        if "activation" in half:
+            common.require(
+                "activation", half["activation"], ["tanh", "relu"][: 1 + (cell == "rnn")]
+            )
+            nonlinearity = common.agreed(
+                "activation", half["activation"], "nonlinearity", nonlinearity
+            )
+        if "reset_after" in half:
+            reset_after = common.agreed(
+                "the config", half["reset_after"], "reset_after", reset_after
+            )
     nonlinearity, order = common.required_nonlinearity(cell, nonlinearity), _ORDER[cell]
     if not isinstance(weights, Sequence):
         raise TypeError(f"weights is a {type(weights).__name__}; expected layer.get_weights()")
@@ -54,6 +112,13 @@ def from_keras(
     inputs = common.matrix_shape("weights[0]", arrays[0], ("I", "n*H"))[0]
     hidden = common.matrix_shape("weights[1]", arrays[1], ("H", "n*H"))[0]
     width, two_biases = len(order) * hidden, cell == "gru" and after
+    _check_sizes(halves, len(arrays) // count, hidden, count == 3)
+    if count == 3 and cell != "rnn" and arrays[2].shape == (2 * width,):
+        raise ValueError(
+            f"weights[2] has shape {arrays[2].shape}, the bias of a CuDNN{cell.upper()}, whose "
+            f"kernels are laid out otherwise too; expected those of a Keras {cell.upper()}, into "
+            "which Keras 2's load_weights converts them"
+        )
     shapes = (inputs, width), (hidden, width), (2, width) if two_biases else (width,)
     for index, array in enumerate(arrays):
         role = ("kernel", "recurrent kernel", "bias")[index % count]

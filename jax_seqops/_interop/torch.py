@@ -1,6 +1,5 @@
 """PyTorch's `state_dict`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jax_seqops._core import checks
 from jax_seqops._interop import common
+from jax_seqops._interop.state_dict import WEIGHT, Module
 from jax_seqops._rnn.weights import GATES, Cell, Nonlinearity, Params, RNNWeights, layer_shapes
 
 _NAMES = {
@@ -19,29 +19,11 @@ _NAMES = {
     "b_hh": "bias_hh",
     "w_proj": "weight_hr",
 }
-_KEY = re.compile(
-    rf"(?P<prefix>.*?)(?:{'|'.join(_NAMES.values())})(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?"
-)
 _CELLS: dict[int, Cell] = {4: "lstm", 3: "gru", 1: "rnn"}
 
 
 def _suffix(layer: int, direction: int) -> str:
     return f"_l{layer}{'_reverse' * direction}"
-
-
-def _find_module(state_dict: Mapping[str, Any], prefix: str) -> list[re.Match[str]]:
-    """The keys of the one recurrent module whose path is, or else ends with, `prefix`."""
-    modules: dict[str, list[re.Match[str]]] = {}
-    for match in filter(None, map(_KEY.fullmatch, map(str, state_dict))):
-        modules.setdefault(match["prefix"], []).append(match)
-    wanted = f"{prefix.removesuffix('.')}." if prefix else ""
-    fitting = [path for path in modules if path in (prefix, wanted)]
-    fitting = fitting or [path for path in modules if not prefix or path.endswith(f".{wanted}")]
-    if not modules:
-        raise ValueError("state_dict has no recurrent weights; expected keys such as weight_ih_l0")
-    if len(fitting) != 1:
-        raise ValueError(f"prefix is {prefix!r}; expected one of {sorted(fitting or modules)}")
-    return modules[fitting[0]]
 
 
 def from_torch(
@@ -50,8 +32,9 @@ def from_torch(
     """The weights of a `torch.nn.LSTM`, `GRU` or `RNN`, or of one of their cells.
 
     Args:
-      state_dict: tensors or arrays under PyTorch's names, such as `weight_ih_l0 [n*H, I]`. Other
-        keys are ignored.
+      state_dict: tensors or arrays under PyTorch's names, such as `weight_ih_l0 [n*H, I]`, or a
+        checkpoint that holds them under `state_dict` or `model_state_dict`. Pruning, weight norm
+        and weight drop are resolved. Any other key of the module is refused.
       prefix: the module's path or its end, such as `"encoder.lstm"`. Needed only if there are
         several recurrent modules.
       nonlinearity: `"tanh"` or `"relu"`, required for a plain RNN.
@@ -65,28 +48,27 @@ def from_torch(
         raise TypeError(
             f"state_dict is a {type(state_dict).__name__}; expected module.state_dict()"
         )
-    keys = _find_module(state_dict, prefix)
-    path, is_cell = keys[0]["prefix"], all(key["layer"] is None for key in keys)
+    module = Module(state_dict, prefix)
+    keys = [match for match in map(WEIGHT.fullmatch, module.weights) if match]
+    is_cell = all(key["layer"] is None for key in keys)
 
     def name(field: str, layer: int = 0, direction: int = 0) -> str:
-        return f"{path}{_NAMES[field]}{'' if is_cell else _suffix(layer, direction)}"
+        return f"{_NAMES[field]}{'' if is_cell else _suffix(layer, direction)}"
 
-    def read(key: str) -> jax.Array:
-        if key not in state_dict:
-            raise ValueError(f"state_dict has no {key!r}; expected it beside {keys[0][0]!r}")
-        return common.as_array(key, state_dict[key])
+    def sizes(field: str, axes: tuple[str, str]) -> tuple[int, ...]:
+        return common.matrix_shape(module.path + name(field), module.read(name(field)), axes)
 
     def has(*fields: str) -> bool:
-        return any(key[0].startswith(path + _NAMES[field]) for key in keys for field in fields)
+        return any(key["kind"] == _NAMES[field] for key in keys for field in fields)
 
-    width, hidden = common.matrix_shape(name("w_hh"), read(name("w_hh")), ("n*H", "H"))
-    _, inputs = common.matrix_shape(name("w_ih"), read(name("w_ih")), ("n*H", "I"))
+    width, hidden = first_shape = sizes("w_hh", ("n*H", "H"))
+    _, inputs = sizes("w_ih", ("n*H", "I"))
     projection = hidden * has("w_proj")
     if projection:
         hidden = width // len(GATES["lstm"])
     if not hidden or width % hidden or width // hidden not in _CELLS:
         raise ValueError(
-            f"{name('w_hh')} has shape {read(name('w_hh')).shape}; expected [n*H, H] with n of "
+            f"{module.path}{name('w_hh')} has shape {first_shape}; expected [n*H, H] with n of "
             "4, 3 or 1"
         )
     cell, directions = _CELLS[width // hidden], 1 + any(key["reverse"] for key in keys)
@@ -102,11 +84,11 @@ def from_torch(
     )
 
     def convert(key: str, shape: tuple[int, ...]) -> jax.Array:
-        array = read(key)
-        checks.shape(key, array, shape[:0:-1], f"for {cell} with {hidden} units")
+        array = module.read(key)
+        checks.shape(module.path + key, array, shape[:0:-1], f"for {cell} with {hidden} units")
         return array.T
 
-    return tuple(
+    params = tuple(
         common.join_directions(
             [
                 {field: convert(name(field, index, d), shape) for field, shape in shapes.items()}
@@ -116,6 +98,8 @@ def from_torch(
         )
         for index, shapes in enumerate(layers)
     )
+    module.refuse_unread(is_cell)
+    return params
 
 
 def to_torch(params: Sequence[RNNWeights]) -> dict[str, np.ndarray]:
