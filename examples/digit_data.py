@@ -3,7 +3,8 @@
 import dataclasses
 import pathlib
 import re
-import wave
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 BATCH, MOST_PIECES = 32, 5
+SAMPLE_RATE, WINDOW, HOP, SPEECH_STEPS = 8000, 200, 80, 320
 
 type Piece = tuple[np.ndarray, str]
 """One digit's frames `[T, features]`, and its text."""
@@ -89,22 +91,47 @@ def handwriting() -> Task:
     return Task(pieces[:-397], pieces[-397:], "_0123456789", "character", 8 * MOST_PIECES)
 
 
-def _log_mel(path: pathlib.Path, bands: int = 40) -> np.ndarray:
+def _read_sound(path: pathlib.Path) -> np.ndarray:
+    """Mono at `SAMPLE_RATE`, with a peak of about 1. Raises `ValueError` with the cause."""
+    from scipy import signal
+    from scipy.io import wavfile
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", wavfile.WavFileWarning)  # of tags that it passes over
+        warnings.filterwarnings("error", "Reached EOF")
+        try:
+            rate, samples = wavfile.read(path)
+        except Exception as error:  # a damaged header raises many kinds
+            raise ValueError(f"it is empty, cut off or not a WAV file ({error})") from error
+    if len(samples) * SAMPLE_RATE < WINDOW * rate or not rate:
+        raise ValueError(f"it has only {len(samples)} samples")
+    sound = samples.reshape(len(samples), -1).mean(1, dtype=np.float64)
+    if not np.isfinite(sound).all() or not np.ptp(sound):
+        raise ValueError("it is silent, or not finite")
+    sound = (sound - sound.mean()) / np.ptp(sound)
+    return signal.resample_poly(sound, SAMPLE_RATE, rate)
+
+
+def _log_mel(sound: np.ndarray, bands: int = 40) -> np.ndarray:
     """25 ms windows every 10 ms, normalised over the recording."""
-    try:
-        with wave.open(str(path)) as file:
-            if file.getparams()[:3] != (1, 2, 8000):
-                raise wave.Error("not mono 16-bit sound at 8 kHz")
-            sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
-    except (wave.Error, EOFError) as error:
-        raise SystemExit(f"cannot read {path}: {error or 'the file is cut short'}") from error
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(sound, 100), 200)[::80]
-    power = abs(np.fft.rfft(windows * np.hanning(200), 256)) ** 2
-    mels = np.log1p(np.fft.rfftfreq(256, 1 / 8000) / 700)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(sound, WINDOW // 2), WINDOW)[::HOP]
+    power = abs(np.fft.rfft(windows * np.hanning(WINDOW), 256)) ** 2
+    mels = np.log1p(np.fft.rfftfreq(256, 1 / SAMPLE_RATE) / 700)
     centres, gap = np.linspace(0, mels[-1], bands + 2, retstep=True)
     energy = power @ np.maximum(1 - abs(mels[:, None] - centres[1:-1]) / gap, 0)
     logs = np.log(energy + 1e-5 * energy.max() + 1e-12)
     return (logs - logs.mean()) / (logs.std() + 1e-6)
+
+
+def _recording(path: pathlib.Path) -> tuple[Piece, bool]:
+    """The digit in a file, and whether it is for testing. Raises `ValueError` with the cause."""
+    name = re.fullmatch(r"(\d)_.+_(\d+)(\D.*)?\.wav", path.name, re.IGNORECASE)
+    if not name:
+        raise ValueError("it is not named as DIGIT_SPEAKER_TAKE.wav")
+    frames, is_test = _log_mel(_read_sound(path)), int(name[2]) < 5
+    if len(frames) > SPEECH_STEPS and not is_test:
+        raise ValueError(f"it is longer than a training line, {SPEECH_STEPS * HOP / SAMPLE_RATE} s")
+    return (frames, WORDS[int(name[1])]), is_test
 
 
 def speech(folder: pathlib.Path) -> Task:
@@ -114,13 +141,16 @@ def speech(folder: pathlib.Path) -> Task:
         raise SystemExit(f"{folder} is not a folder; expected the recordings folder of {source}")
     train: list[Piece] = []
     test: list[Piece] = []
-    for path in sorted(folder.glob("*.wav")):
-        if name := re.fullmatch(r"(\d)_.+_(\d+)", path.stem):
-            (test if int(name[2]) < 5 else train).append((_log_mel(path), WORDS[int(name[1])]))
-    train = [piece for piece in train if len(piece[0]) <= 320]
+    for path in sorted(folder.iterdir()):
+        try:
+            piece, is_test = _recording(path)
+        except ValueError as cause:
+            print(f"skipped {path.name}: {cause}", file=sys.stderr)
+            continue
+        (test if is_test else train).append(piece)
     if not train or not test:
         raise SystemExit(
             f"{folder} has {len(train)} training and {len(test)} test recordings; expected files "
             f"such as 7_theo_0.wav and 7_theo_32.wav, from {source}"
         )
-    return Task(train, test, "_ " + "".join(sorted(set("".join(WORDS)))), "word", 320)
+    return Task(train, test, "_ " + "".join(sorted(set("".join(WORDS)))), "word", SPEECH_STEPS)

@@ -25,10 +25,15 @@ class Encoder(torch.nn.Module):
 
 
 def load(path: pathlib.Path) -> dict[str, Any]:
-    checkpoint = torch.load(path, map_location="cpu")
+    """From an Encoder's state dict, which may be nested or have been saved by `DataParallel`."""
+    saved = torch.load(path, map_location="cpu")
+    saved = saved.get("state_dict", saved.get("model_state_dict", saved))
+    checkpoint = {key.removeprefix("module."): value for key, value in saved.items()}
+    if missing := sorted({"conv.weight", "conv.bias"} - checkpoint.keys()):
+        raise ValueError(f"{path} has no {missing}; expected them among {sorted(checkpoint)}")
     return {
-        "kernel": checkpoint["conv.weight"].numpy().T,  # [C_out, C_in, K] to [K, C_in, C_out]
-        "bias": checkpoint["conv.bias"].numpy(),
+        "kernel": checkpoint["conv.weight"].detach().float().numpy().T,  # to [K, C_in, C_out]
+        "bias": checkpoint["conv.bias"].detach().float().numpy(),
         "lstm": so.interop.from_torch(checkpoint, "lstm"),
     }
 
@@ -47,7 +52,7 @@ def main() -> None:
     model, signal = Encoder(), torch.randn(2, 10 * CHUNK, FEATURES)
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "encoder.pt")
-        torch.save(model.state_dict(), path)
+        torch.save({"epoch": 0, "state_dict": model.state_dict()}, path)
         weights = jax.device_put(load(path))
 
     state, outputs = (None, None), []

@@ -9,7 +9,7 @@ import wave
 import jax
 import numpy as np
 import pytest
-from support import handlers_in, lowered_for_cuda
+from support import assert_equal, handlers_in, lowered_for_cuda
 
 from jax_seqops.__main__ import _fault
 
@@ -42,6 +42,45 @@ def test_speech_reads_a_folder(tmp_path):
     assert "of 10 held-out words" in run("recognise.py", "--speech", tmp_path, "--steps", "1")
 
 
+def test_speech_reads_recordings_as_people_save_them(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from digit_data import speech
+    from scipy.io import wavfile
+
+    def chirp(rate, seconds=0.5):
+        t = np.arange(int(rate * seconds)) / rate
+        return 0.3 * np.sin(2 * np.pi * (200 * t + 2500 * t**2)) * np.hanning(len(t))
+
+    for name, rate, samples in [
+        ("3_me_0.wav", 8000, np.int16(32767 * chirp(8000))),
+        ("3_me_5 (1).wav", 8000, np.int16(32767 * chirp(8000))),
+        ("3_me_6.WAV", 16_000, np.float32(chirp(16_000))),
+        ("3_me_7.wav", 44_100, np.int32(2**31 * chirp(44_100))[:, None].repeat(2, 1)),
+        ("3_long_5.wav", 8000, np.float32(chirp(8000, 4))),
+        ("3_none_5.wav", 8000, np.int16([])),
+        ("3_silent_5.wav", 8000, np.zeros(4000, np.int16)),
+        ("three.wav", 8000, np.float32(chirp(8000))),
+    ]:
+        wavfile.write(tmp_path / name, rate, samples)
+    with wave.open(str(tmp_path / "3_me_8.wav"), "wb") as file:
+        file.setparams((1, 3, 48_000, 0, "NONE", ""))
+        file.writeframes((2**31 * chirp(48_000)).astype("<i4")[:, None].view("u1")[:, 1:].tobytes())
+    for name, size in [("3_empty_5.wav", 0), ("3_header_5.wav", 30), ("3_cut_5.wav", 4000)]:
+        (tmp_path / name).write_bytes((tmp_path / "3_me_0.wav").read_bytes()[:size])
+
+    task = speech(tmp_path)
+    ((expected, word),) = task.test
+    assert word == "three" and len(task.train) == 4
+    assert all(abs(frames - expected).max() < 0.05 for frames, _ in task.train)
+    causes = dict(re.findall(r"skipped (\S+): it (\w+ \w+)", capsys.readouterr().err))
+    assert causes == {
+        "3_long_5.wav": "is longer",
+        "3_none_5.wav": "has only",
+        "3_silent_5.wav": "is silent",
+        "three.wav": "is not",
+    } | dict.fromkeys(["3_empty_5.wav", "3_header_5.wav", "3_cut_5.wav"], "is empty")
+
+
 def test_the_recognisers_step_is_our_kernels_without_a_loop(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from recognise import Batch, Recogniser, nnx, optax, train_step
@@ -69,6 +108,23 @@ def test_policy():
 def test_stream_torch():
     pytest.importorskip("torch")
     assert float(run("stream_torch.py").split()[-1]) < 1e-3
+
+
+def test_stream_torch_loads_checkpoints_as_people_save_them(monkeypatch, tmp_path):
+    torch = pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from stream_torch import Encoder, load
+
+    def loaded(checkpoint):
+        torch.save(checkpoint, tmp_path / "saved.pt")
+        return load(tmp_path / "saved.pt")
+
+    state = Encoder().state_dict()
+    parallel = {f"module.{key}": value for key, value in state.items()}
+    for checkpoint in (parallel, {"state_dict": state}, {"model_state_dict": parallel, "step": 1}):
+        assert_equal(loaded(checkpoint), loaded(state))
+    with pytest.raises(ValueError, match=r"has no .*conv\.weight.* among \['net'\]"):
+        loaded({"net": state})
 
 
 def test_the_self_check():
