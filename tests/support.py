@@ -29,13 +29,18 @@ def cast(tree, dtype):
 
 
 def assert_close(found, expected, tolerance):
-    """Each leaf's relative L2 error is within `tolerance`. NaN never passes."""
+    """Each leaf's relative L2 error is within `tolerance`, and its worst element's error within
+    twice that share of its largest element. NaN never passes."""
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     leaves = jax.tree.leaves_with_path(widen(found))
     for (path, a), b in zip(leaves, jax.tree.leaves(widen(expected)), strict=True):
         assert a.shape == b.shape, jax.tree_util.keystr(path)
         error, norm = np.linalg.norm(a - b), np.linalg.norm(b)
         assert error <= tolerance * norm, f"{jax.tree_util.keystr(path)}: {error / (norm or 1):.2e}"
+        worst, largest = abs(a - b).max(initial=0), abs(b).max(initial=0)
+        assert worst <= 2 * tolerance * largest, (
+            f"{jax.tree_util.keystr(path)}: one element is off by {worst / largest:.2e}"
+        )
 
 
 def assert_equal(found, expected):
