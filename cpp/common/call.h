@@ -1,10 +1,14 @@
 // One FFI call as a handler sees it.
 //
-// Every buffer is [G, P, ...]: G * P independent problems, which kernels call groups. An absent
-// buffer is empty, and its pointer is null.
+// A buffer starts with group axes, which count independent problems that have their own weights.
+// Part axes may follow, which cut a problem's rows so that XLA can spread them over devices. A
+// handler joins the parts that it gets into one batch. Of weights it reads only the pointer, which
+// leads to one copy for each group. An absent buffer is empty, and its pointer is null.
 #pragma once
 
 #include <exception>
+#include <functional>
+#include <numeric>
 #include <string_view>
 
 #include "common/launch.h"
@@ -14,18 +18,24 @@ namespace seqops {
 
 namespace ffi = xla::ffi;
 
+struct LeadingAxes {
+  int groups = 2, parts = 0;
+};
+
 class Tensor {
  public:
-  explicit Tensor(ffi::AnyBuffer buffer) : buffer_(buffer) {}
+  Tensor(ffi::AnyBuffer buffer, LeadingAxes axes) : buffer_(buffer), axes_(axes) {}
 
   template <class T = void>
   T* data() const {
+    if constexpr (!std::is_void_v<T>) require_aligned(alignof(T), {buffer_.untyped_data()});
     return buffer_.element_count() ? static_cast<T*>(buffer_.untyped_data()) : nullptr;
   }
   int64_t bytes() const { return buffer_.size_bytes(); }
-  int64_t groups() const { return buffer_.dimensions()[0] * buffer_.dimensions()[1]; }
-  // The size of an axis after the two group axes.
-  int64_t size(int axis) const { return buffer_.dimensions()[2 + axis]; }
+  int64_t groups() const { return product(0, axes_.groups); }
+  int64_t rows() const { return product(axes_.groups, axes_.parts + 1); }
+  // The size of an axis after the leading ones.
+  int64_t size(int axis) const { return product(axes_.groups + axes_.parts + axis, 1); }
 
   Format format(bool exact = false) const {
     switch (buffer_.element_type()) {
@@ -41,7 +51,13 @@ class Tensor {
   }
 
  private:
+  int64_t product(int first_axis, int count) const {
+    const auto first = buffer_.dimensions().begin() + first_axis;
+    return std::accumulate(first, first + count, int64_t(1), std::multiplies());
+  }
+
   ffi::AnyBuffer buffer_;
+  LeadingAxes axes_;
 };
 
 struct Call {
@@ -49,9 +65,12 @@ struct Call {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
+  LeadingAxes axes = has("group_axes")
+                         ? LeadingAxes{int(integer("group_axes")), int(integer("part_axes"))}
+                         : LeadingAxes{};
 
-  Tensor operand(size_t index) const { return Tensor(unwrap(operands.get<ffi::AnyBuffer>(index))); }
-  Tensor result(size_t index) const { return Tensor(*unwrap(results.get<ffi::AnyBuffer>(index))); }
+  Tensor operand(size_t index) const { return {unwrap(operands.get<ffi::AnyBuffer>(index)), axes}; }
+  Tensor result(size_t index) const { return {*unwrap(results.get<ffi::AnyBuffer>(index)), axes}; }
 
   bool has(std::string_view name) const { return attributes.contains(name); }
   int64_t integer(std::string_view name) const { return unwrap(attributes.get<int64_t>(name)); }

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 
@@ -15,6 +16,9 @@ enum class Format { kBfloat16, kFloat16, kTensorFloat32, kFloat32 };
 constexpr int element_bytes(Format format) {
   return format == Format::kBfloat16 || format == Format::kFloat16 ? 2 : 4;
 }
+
+// The widest access that `bytes` are a multiple of.
+constexpr int access_bytes(int bytes) { return bytes % 16 ? bytes & -bytes : 16; }
 
 // Tiled products take their operands in lines of this much depth.
 constexpr int kLineBytes = 128;
@@ -44,6 +48,21 @@ inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(status));
+}
+
+inline bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// For buffers that a kernel moves in vectors of `vector_bytes`. XLA can hand a custom call a
+// pointer into a larger array, and a misaligned access would end the CUDA context.
+inline void require_aligned(int vector_bytes, std::initializer_list<const void*> pointers) {
+  for (const void* pointer : pointers) {
+    if (is_aligned(pointer, access_bytes(vector_bytes))) continue;
+    throw std::runtime_error("a buffer is not aligned to " +
+                             std::to_string(access_bytes(vector_bytes)) +
+                             " bytes, probably as it is a slice: export this program again");
+  }
 }
 
 inline int device_attribute(cudaDeviceAttr attribute) {

@@ -4,6 +4,8 @@
 // counts its depth in bytes serves them all. `prepare` readies a word of an operand for `mma`.
 #pragma once
 
+#include <cfloat>
+
 #include "common/launch.h"
 #include "common/pack.cuh"
 #include "common/ptx.cuh"
@@ -43,7 +45,11 @@ struct TensorFloat32Math {
 };
 
 // Float32 accuracy from three TF32 products: each operand is its TF32 part plus a remainder.
-struct Float32Math {
+//
+// An infinite operand makes the remainders' products NaN. kKeepsInfinity, at some cost in speed,
+// swaps that NaN for a finite number, so that the third product alone decides the result.
+template <bool kKeepsInfinity>
+struct ThreePassMath {
   using Element = float;
   static constexpr bool kExact = true;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
@@ -52,6 +58,10 @@ struct Float32Math {
     float part[4] = {};
     ptx::mma_tf32(part, {rest(a.x), rest(a.y), rest(a.z), rest(a.w)}, b0, b1);
     ptx::mma_tf32(part, a, rest(b0), rest(b1));
+    if constexpr (kKeepsInfinity) {
+#pragma unroll
+      for (float& value : part) value = fmaxf(value, -FLT_MAX);
+    }
     ptx::mma_tf32(part, a, b0, b1);
     // Tensor cores round their sums toward zero, so the long sum is kept outside them.
 #pragma unroll
@@ -59,13 +69,15 @@ struct Float32Math {
   }
 };
 
+using Float32Math = ThreePassMath<false>;
+
 template <class Math>
 __device__ inline uint4 prepare_fragment(const uint4& f) {
   return {Math::prepare(f.x), Math::prepare(f.y), Math::prepare(f.z), Math::prepare(f.w)};
 }
 
 // Calls `function` with the Math of `format`.
-template <class Function>
+template <bool kKeepsInfinity = true, class Function>
 auto with_math(Format format, Function function) {
   switch (format) {
     case Format::kBfloat16:
@@ -75,7 +87,7 @@ auto with_math(Format format, Function function) {
     case Format::kTensorFloat32:
       return function(TensorFloat32Math{});
     default:
-      return function(Float32Math{});
+      return function(ThreePassMath<kKeepsInfinity>{});
   }
 }
 

@@ -7,10 +7,9 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace seqops {
+#include "common/launch.h"
 
-// The widest access that `bytes` are a multiple of.
-constexpr int access_bytes(int bytes) { return bytes % 16 ? bytes & -bytes : 16; }
+namespace seqops {
 
 // Holds raw words, so that nothing waits for a load until an element is read.
 template <class T, int kCount>

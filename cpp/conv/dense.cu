@@ -108,19 +108,19 @@ struct SpanSource {
   __device__ void stay(uint32_t stage) {
     next.stage = stage;
     const int chunk = threadIdx.x % 8;
-    for (int line = threadIdx.x / 8; line < lines && chunk < 2 * steps_per_tap;
-         line += kTileThreads / 8) {
+    const bool real = chunk < 2 * steps_per_tap, read = real || taps_left * steps_per_tap % 4;
+    for (int line = threadIdx.x / 8; line < lines && read; line += kTileThreads / 8) {
       ptx::copy_async(stage + Stage::offset(line, chunk),
                       first + int64_t(line) * stride + Stage::column(),
-                      uint32_t(position + line) < length);
+                      real && uint32_t(position + line) < length);
     }
   }
 
-  // Past the last tap the weights are zeros, and meet that tap's lines again.
+  // Steps can be left over after the last tap only if a tap takes fewer than a line's four. They go
+  // on into the zeros at the lines' ends: their zero weights would turn an infinity into NaN.
   __device__ Place operator()(int) {
-    const Place place = next;
-    if (++next.step == steps_per_tap)
-      next.step = 0, next.shift += --taps_left > 0 ? shift_per_tap : 0;
+    const Place place{next.stage, min(next.step, 3), next.shift};
+    if (++next.step == steps_per_tap && --taps_left > 0) next.step = 0, next.shift += shift_per_tap;
     return place;
   }
 };
@@ -303,6 +303,7 @@ void choose_tile(const Problem& p, const Pass& pass, cudaStream_t stream) {
 
 void run_dense(const Problem& problem, const Pass& pass, cudaStream_t stream) {
   with_math(problem.format, [&]<class Math>(Math) {
+    require_aligned_channels(problem, pass, kWide<typename Math::Element>);
     pass.transposed ? choose_tile<Math, true>(problem, pass, stream)
                     : choose_tile<Math, false>(problem, pass, stream);
   });

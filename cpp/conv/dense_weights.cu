@@ -117,6 +117,7 @@ void launch_weights(const Problem& p, const WeightSums& sums, cudaStream_t strea
 }  // namespace
 
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream) {
+  require_aligned(16, {problem.near.data, problem.far.data, sums.data});
   with_math(problem.format, [&]<class Math>(Math) {
     if (problem.starts) {
       launch_weights<WeightProduct<Math, 64>, true>(problem, sums, stream);

@@ -111,6 +111,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
 void run_depthwise(const Problem& p, const Pass& pass, cudaStream_t stream) {
   if (toeplitz::serves(p)) return toeplitz::run(p, pass, stream);
   with_window(p, [&]<class W>(W) {
+    require_aligned_channels(p, pass, W::kWidth);
     const Spacing spacing(p, W::kWidth);
     const int runs = pass.transposed ? run_count(p.near.steps, spacing.near_step, W::kRun)
                                      : run_count(p.far.steps, spacing.far_step, W::kRun);

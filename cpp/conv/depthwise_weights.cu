@@ -3,6 +3,7 @@
 // the same window of far gradients also gives the near side's gradient. A wider window of the near
 // side then gives the activation's input again, which is cheaper than saving it.
 #include "conv/depthwise.cuh"
+#include "conv/tap_gradient.cuh"
 #include "conv/toeplitz.cuh"
 
 namespace seqops::conv {
@@ -40,6 +41,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
   float sums[W::kTaps + 1][W::kWidth] = {};
   // The slices interleave and start at the end, which the kernel before has left in L2.
   const int64_t last = int64_t(p.rows) * runs - 1 - slice * walkers - threadIdx.x / lanes;
+  const auto near_of = [&](int far) { return far * p.stride + first_tap * p.dilation - p.padding; };
   const int back_rows = out.slices * walkers / runs, back_runs = out.slices * walkers % runs;
 #pragma unroll 1
   for (int example = last < 0 || channel >= channels ? -1 : last / runs, run = last % runs;
@@ -47,8 +49,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
        run -= back_runs, example -= back_rows + (run < 0), run += run < 0 ? runs : 0) {
     const int64_t row = int64_t(group) * p.rows + example;
     // Near position r meets far position r + kTaps - 1 - j of the window through tap j of the run.
-    const int far = run_start(run, spacing.far_step, W::kRun);
-    const int near = far * p.stride + first_tap * p.dilation - p.padding;
+    const int far = run_start(run, spacing.far_step, W::kRun), near = near_of(far);
     const int first_far = far - (W::kTaps - 1) * spacing.far_step, near_length = p.near.length(row);
     const int64_t origin = row * p.near.steps * channels + channel;
     typename W::Packed window[W::kSize], inputs[W::kRun + 2 * kHalo];
@@ -106,10 +107,29 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
     }
   }
 
+  bool has_nan = false;
 #pragma unroll
   for (int j = 0; j <= W::kTaps; ++j) {
 #pragma unroll
-    for (int c = 0; c < W::kWidth; ++c) partial[j][threadIdx.x * W::kWidth + c] = sums[j][c];
+    for (int c = 0; c < W::kWidth; ++c) {
+      partial[j][threadIdx.x * W::kWidth + c] = sums[j][c];
+      has_nan |= isnan(sums[j][c]);
+    }
+  }
+  // Through an activation, a NaN that any tap reads reaches the gradients of them all.
+  if (has_nan && !kActivated) {
+#pragma unroll 1
+    for (int i = 0; i < min(taps, W::kTaps) * W::kWidth; ++i) {
+      const int j = i / W::kWidth, c = i % W::kWidth;
+      float& sum = partial[j][threadIdx.x * W::kWidth + c];
+      if (!isnan(sum)) continue;
+      sum = 0.f;
+      for (int64_t at = last; at >= 0 && !isnan(sum); at -= out.slices * walkers) {
+        sum += tap_gradient<Element>(
+            p, int64_t(group) * p.rows + at / runs, channel + c, first_tap + j * spacing.tap_step,
+            near_of(run_start(at % runs, spacing.far_step, W::kRun)), near_step, W::kRun);
+      }
+    }
   }
   __syncthreads();
   const int width = lanes * W::kWidth;
@@ -127,6 +147,8 @@ __global__ __launch_bounds__(kDepthwiseThreads, 2) void depthwise_weight_gradien
 template <class W, Fusion kFusion>
 void launch_gradient(const Problem& p, const WeightSums& sums, const NearGradient& near,
                      cudaStream_t stream) {
+  require_aligned_channels(p, kFusion == Fusion::kNone ? Pass{} : near.pass, W::kWidth);
+  require_aligned(sizeof(typename W::Packed), {near.data});
   const Spacing spacing(p, W::kWidth);
   const int phases = std::min(spacing.tap_step, p.taps), taps = ceil_div(p.taps, spacing.tap_step);
   // The later taps of a run reach past the last far position.

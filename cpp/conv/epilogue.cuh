@@ -35,7 +35,12 @@ __device__ inline void through(Activation activation, const float (&x)[kCount],
 #pragma unroll
     for (int i = 0; i < kCount; ++i) gradients[i] *= slope(x[i]);
   };
-  if (activation == Activation::kRelu) return each([](float x) { return float(x > 0.f); });
+  if (activation == Activation::kRelu) {
+    // Selected, not multiplied: not even an infinite gradient passes a unit that is off.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) gradients[i] = x[i] > 0.f ? gradients[i] : 0.f;
+    return;
+  }
   if (activation == Activation::kGelu) return each([](float x) { return gelu_slope(x); });
   each([](float x) {
     const float s = sigmoid<kExact>(x);

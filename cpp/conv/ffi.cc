@@ -13,7 +13,7 @@ Problem read_problem(const Call& call, const Tensor& near, const Tensor& far) {
   };
   return {.format = near.format(call.integer("exact")),
           .groups = int(near.groups()),
-          .rows = int(near.size(0)),
+          .rows = int(near.rows()),
           .taps = int(call.integer("taps")),
           .stride = call.has("stride") ? int(call.integer("stride")) : 1,
           .dilation = int(call.integer("dilation")),

@@ -49,6 +49,13 @@ struct WeightSums {
   float* data;  // [G, slices, K * near channels / bands + 1, far channels], the bias last
 };
 
+// For a kernel that moves `width` channels of both sides, the weights and the bias at a time.
+inline void require_aligned_channels(const Problem& p, const Pass& pass, int width) {
+  require_aligned(width * element_bytes(p.format),
+                  {p.near.data, p.far.data, pass.weights, pass.before_activation});
+  require_aligned(width * sizeof(float), {pass.bias});
+}
+
 // On tensor cores. Each band's channels must fill whole 16-byte accesses.
 void run_dense(const Problem& problem, const Pass& pass, cudaStream_t stream);
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, cudaStream_t stream);

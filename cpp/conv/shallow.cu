@@ -121,6 +121,7 @@ __global__ __launch_bounds__(32 * kWarps,
 }  // namespace
 
 void run_shallow(const Problem& p, const Pass& pass, cudaStream_t stream) {
+  require_aligned(16, {p.far.data, pass.before_activation});
   const int64_t blocks = int64_t(p.groups) * p.rows * ceil_div(p.far.steps, kPositions) *
                          ceil_div(p.far.channels, kWarps * kColumns);
   with_math(p.format, [&]<class Math>(Math) {

@@ -42,6 +42,7 @@ __global__ __launch_bounds__(kThreads,
 }  // namespace
 
 void run(const Problem& p, const Pass& pass, cudaStream_t stream) {
+  require_aligned_channels(p, pass, 2 * kPairs);
   const int64_t columns = int64_t(p.groups) * ceil_div(p.near.channels, kChannels);
   const int64_t tiles =
       int64_t(p.rows) * tile_count((pass.transposed ? p.near : p.far).steps, p.dilation);

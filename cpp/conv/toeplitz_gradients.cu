@@ -1,6 +1,7 @@
 // All gradients of a depthwise convolution on tensor cores, from one reading of each side. A stage
 // is a tile of near positions and the window of far gradients that they meet. Half the block slides
 // the weights along that window, and the other half sums its products with the tile.
+#include "conv/tap_gradient.cuh"
 #include "conv/toeplitz_slider.cuh"
 
 namespace seqops::conv::toeplitz {
@@ -47,7 +48,9 @@ class WeightSummer {
   }
 
   // `to` is the slice's sums at the block's first channel, and `channels` counts from there.
-  __device__ void store(const Problem& p, float* to, int channels, float* scratch) const {
+  // Returns whether a tap's sum is NaN in one of the warp's eight channels.
+  __device__ bool store(const Problem& p, float* to, int channels, float* scratch) const {
+    bool has_nan = false;
     const int thread = threadIdx.x % kThreads;
     float* biases = scratch + kWarps * 16 * kLineFloats;
     store_as(biases + 2 * thread, bias_);
@@ -77,9 +80,11 @@ class WeightSummer {
 #pragma unroll
         for (int i = 0; i < 8; ++i) total += lines[(8 * c + i) * kLineFloats + i + diagonal];
         to[int64_t(p.taps - 1 - diagonal) * p.near.channels + channel] = total;
+        has_nan |= isnan(total);
       }
       __syncwarp();
     }
+    return __any_sync(ptx::kAllLanes, has_nan);
   }
 
  private:
@@ -90,6 +95,41 @@ class WeightSummer {
   float sum_[kPairs][kSteps][4] = {}, bias_[2] = {};
 };
 
+// The channels and the slice of positions that this block takes.
+struct Share {
+  int first_channel, slice, group, behind, own_line;
+
+  __device__ Share(const Problem& p, int slices) {
+    Digits digits{blockIdx.x};
+    first_channel = digits.take(ceil_div(p.near.channels, kChannels)) * kChannels;
+    slice = digits.take(slices), group = digits.rest;
+    behind = reach_behind(p, true), own_line = min(behind / p.dilation, kWindow - kTile);
+  }
+  __device__ Walk walk(const Problem& p, int slices) const {
+    const int positions = max(p.near.steps, p.far.steps + behind - own_line * p.dilation);
+    return Walk(p, positions, group, slice, slices);
+  }
+  __device__ float* sums(const Problem& p, float* all, int slices) const {
+    return all + (int64_t(group) * slices + slice) * (p.taps + 1) * p.near.channels;
+  }
+};
+
+// For a warp's eight channels. Not inlined, or it would cost the main loop registers.
+template <class Element>
+__device__ __noinline__ void redo_nan_sums(const Problem& p, float* all, int slices) {
+  const Share share(p, slices);
+  const int channel = share.first_channel + threadIdx.x % kThreads / 32 * 8 + threadIdx.x % 8;
+#pragma unroll 1
+  for (int tap = threadIdx.x % 32 / 8; tap < p.taps; tap += 4) {
+    float& stored = share.sums(p, all, slices)[int64_t(tap) * p.near.channels + channel];
+    if (!isnan(stored)) continue;
+    float sum = 0.f;
+    for (Walk walk = share.walk(p, slices); walk.left > 0 && !isnan(sum); walk.next())
+      sum += tap_gradient<Element>(p, walk.row, channel, tap, walk.first(), p.dilation, kTile);
+    stored = sum;
+  }
+}
+
 template <class Math>
 __global__ __launch_bounds__(2 * kThreads,
                              1) void toeplitz_gradients(const __grid_constant__ Problem p,
@@ -99,19 +139,16 @@ __global__ __launch_bounds__(2 * kThreads,
   extern __shared__ __align__(128) char shared[];
   const uint32_t stages = ptx::shared_address(shared);
   const int channels = p.near.channels;
-  Digits digits{blockIdx.x};
-  const int first_channel = digits.take(ceil_div(channels, kChannels)) * kChannels;
-  const int slice = digits.take(out.slices), group = digits.rest;
-  const int behind = reach_behind(p, true), own_line = min(behind / p.dilation, kWindow - kTile);
-  Walk walk(p, max(p.near.steps, p.far.steps + behind - own_line * p.dilation), group, slice,
-            out.slices);
+  const Share share(p, out.slices);
+  const int first_channel = share.first_channel;
+  Walk walk = share.walk(p, out.slices);
 
   const auto meet = [] { ptx::barrier_meet(3, 2 * kThreads); };
 
   if (__shfl_sync(ptx::kAllLanes, threadIdx.x, 0) < kThreads) {
     ptx::lower_registers<kSliderRegisters>();
     const Pass pass{.transposed = true, .weights = weights};
-    const Slider<Math> slider(p, pass, group, near_gradient ? first_channel : channels);
+    const Slider<Math> slider(p, pass, share.group, near_gradient ? first_channel : channels);
     const Side written{near_gradient, p.near.steps, channels, p.near.lengths};
 #pragma unroll 1
     for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
@@ -126,7 +163,7 @@ __global__ __launch_bounds__(2 * kThreads,
   const auto fill_next = [&](int stage) {
     const uint32_t window = stages + stage * kStageBytes;
     if (walk.left > 0) {
-      fill<kWindow, Element>(window, p.far, walk.row, first_channel, walk.first() - behind,
+      fill<kWindow, Element>(window, p.far, walk.row, first_channel, walk.first() - share.behind,
                              p.dilation);
       fill<kTile, Element>(window + kWindowBytes, p.near, walk.row, first_channel, walk.first(),
                            p.dilation);
@@ -143,18 +180,20 @@ __global__ __launch_bounds__(2 * kThreads,
     meet();
     fill_next((stage + kStages - 1) % kStages);
     const uint32_t window = stages + stage * kStageBytes;
-    summer.add(window, window + kWindowBytes, own_line);
+    summer.add(window, window + kWindowBytes, share.own_line);
   }
   meet();
-  const int64_t part = int64_t(group) * out.slices + slice;
-  summer.store(p, out.data + part * (p.taps + 1) * channels + first_channel,
-               channels - first_channel, reinterpret_cast<float*>(shared));
+  float* sums = share.sums(p, out.data, out.slices);
+  if (summer.store(p, sums + first_channel, channels - first_channel,
+                   reinterpret_cast<float*>(shared)))
+    redo_nan_sums<Element>(p, out.data, out.slices);
 }
 
 }  // namespace
 
 void gradients(const Problem& p, const WeightSums& sums, const void* weights, void* near_gradient,
                cudaStream_t stream) {
+  require_aligned(16, {p.near.data, p.far.data, weights, near_gradient});
   const int64_t blocks = int64_t(p.groups) * sums.slices * ceil_div(p.near.channels, kChannels);
   launch(p.format == Format::kFloat16 ? toeplitz_gradients<Float16Math>
                                       : toeplitz_gradients<Bfloat16Math>,

@@ -67,6 +67,7 @@ __global__ __launch_bounds__(kThreads) void fold_windows(const __grid_constant__
 }  // namespace
 
 void run_windows(const Problem& p, const Pass& pass, cudaStream_t stream) {
+  if (!pass.transposed) require_aligned(16, {p.far.data});
   with_element(p.format, [&]<class Element>(Element) {
     const int64_t threads =
         pass.transposed ? p.near.steps : int64_t(p.far.steps) * p.far.channels / kWide<Element>;

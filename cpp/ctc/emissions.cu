@@ -1,5 +1,7 @@
 // The first pass, a warp per frame: the softmax's normaliser, and the log-probabilities of the
 // row's labels and blank. The log-softmax itself is never stored.
+#include <cfloat>
+
 #include "common/math.cuh"
 #include "ctc/problem.h"
 #include "ctc/scaled.cuh"
@@ -12,7 +14,7 @@ constexpr int kWarps = 4, kLoadsInFlight = 4;
 // A frame of nothing but -inf gets {0, 0}, which leaves all its classes impossible.
 template <class Element, int kWidth>
 __device__ float2 normaliser(const Element* logits, int classes) {
-  float largest = -3.4e38f, sum = 0.f;
+  float largest = -FLT_MAX, sum = 0.f;
   for (int first = threadIdx.x % 32 * kWidth; first < classes;
        first += 32 * kWidth * kLoadsInFlight) {
     float x[kLoadsInFlight][kWidth];
@@ -64,9 +66,9 @@ __global__ __launch_bounds__(32 * kWarps) void frame_emissions(const Problem p) 
 void gather_emissions(const Problem& p, cudaStream_t stream) {
   const Grid grid{grid_size(p.rows * ceil_div(p.frames, kWarps)), 32 * kWarps};
   with_element(p.format, [&]<class Element>(Element) {
-    const bool wide = p.classes % kWide<Element> == 0 && p.classes > 128;
-    launch(wide ? frame_emissions<Element, kWide<Element>> : frame_emissions<Element, 1>, grid,
-           stream, p);
+    launch(p.has_wide_frames() ? frame_emissions<Element, kWide<Element>>
+                               : frame_emissions<Element, 1>,
+           grid, stream, p);
   });
 }
 

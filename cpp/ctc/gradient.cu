@@ -93,7 +93,7 @@ void logit_gradient(const Problem& p, const Tables& tables, const float* loss_gr
                     void* gradient, cudaStream_t stream) {
   const int64_t blocks = p.rows * ceil_div(p.frames, kWarps) * ceil_div(p.classes, kSpan);
   with_element(p.format, [&]<class Element>(Element) {
-    const bool wide = p.classes % kWide<Element> == 0 && p.classes > 128;
+    const bool wide = p.has_wide_frames() && is_aligned(gradient, 16);
     launch(wide ? frame_gradient<Element, kWide<Element>> : frame_gradient<Element, 1>,
            {grid_size(blocks), 32 * kWarps}, stream, p, tables, loss_gradient,
            static_cast<Element*>(gradient));

@@ -27,6 +27,11 @@ struct Problem {
   float2* normalisers;  // [B, T]: a frame's largest logit, and the log of its sum relative to that
   float2* edges;        // [B, 2 directions, 2, T], if a lattice has more pairs than a block threads
 
+  // Whether frames are long enough, and all start where they can, to move 16 bytes at a time.
+  bool has_wide_frames() const {
+    return classes > 128 && classes % (16 / element_bytes(format)) == 0 && is_aligned(logits, 16);
+  }
+
   // Python has checked these values. Clamping again keeps every access in bounds regardless.
   constexpr int frames_of(int64_t row) const { return std::clamp(frame_counts[row], 0, frames); }
   constexpr int labels_of(int64_t row) const { return std::clamp(label_counts[row], 0, labels); }

@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kThreads) void drop_elements(const Problem p, Index
   const int64_t column = int64_t(run) * kDraws, at = row * p.columns + column;
   const Element* x = static_cast<const Element*>(p.x) + at;
   Element* y = static_cast<Element*>(p.y) + at;
-  const bool whole = at % kWide<Element> == 0 && column + kDraws <= p.columns;
+  const bool whole = (uintptr_t(x) | uintptr_t(y)) % 16 == 0 && column + kDraws <= p.columns;
 
   float values[kDraws];
   if (whole) {

@@ -9,7 +9,7 @@ void apply(const Call& call) {
   const Tensor x = call.operand(0);
   run({.format = x.format(),
        .groups = x.groups(),
-       .rows = x.size(0),
+       .rows = x.rows(),
        .columns = x.size(1),
        .x = x.data(),
        .row_numbers = call.operand(1).data<uint32_t>(),

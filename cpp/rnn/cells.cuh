@@ -8,7 +8,7 @@
 // waits. `backward` is linear, and is all that lies between one step's product and the next. It
 // turns the gradient of the new state into that of the old, less what passes through the product,
 // and gives one gradient per bias. The first kGates of those belong to the input side, and
-// `hidden_side` says which belongs to a gate's product.
+// `hidden_side` says which belongs to a gate's product. kUnbounded says that h can become infinite.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -60,7 +60,7 @@ template <bool kExact>
 struct Lstm {
   using Act = Activations<kExact>;
   static constexpr int kGates = 4, kBiases = 4;
-  static constexpr bool kHasExtra = true, kReadsSeen = false;
+  static constexpr bool kHasExtra = true, kReadsSeen = false, kUnbounded = false;
   __device__ static constexpr int hidden_side(int gate) { return gate; }
 
   __device__ static float clamp(float c, float clip) {
@@ -108,7 +108,7 @@ template <bool kExact>
 struct Gru {
   using Act = Activations<kExact>;
   static constexpr int kGates = 3, kBiases = 4;
-  static constexpr bool kHasExtra = true, kReadsSeen = true;
+  static constexpr bool kHasExtra = true, kReadsSeen = true, kUnbounded = false;
   __device__ static constexpr int hidden_side(int gate) { return gate == 2 ? 3 : gate; }
 
   __device__ static Saved<3> forward(CellOptions, const float* x, const float* p, const float* bias,
@@ -145,7 +145,7 @@ template <bool kExact>
 struct Plain {
   using Act = Activations<kExact>;
   static constexpr int kGates = 1, kBiases = 1;
-  static constexpr bool kHasExtra = false, kReadsSeen = false;
+  static constexpr bool kHasExtra = false, kReadsSeen = false, kUnbounded = true;
   __device__ static constexpr int hidden_side(int gate) { return gate; }
 
   __device__ static Saved<1> forward(CellOptions options, const float* x, const float* p,
@@ -162,7 +162,8 @@ struct Plain {
   }
 
   __device__ static void backward(const Slopes& slope, State& d, float* out) {
-    out[0] = d.h * slope;
+    // Not even an infinite gradient passes a ReLU that is off.
+    out[0] = slope == 0.f ? 0.f : d.h * slope;
     d.h = 0.f;
   }
 };

@@ -10,18 +10,19 @@ namespace {
 
 // Reads what both passes share: the first five operands, the attributes, and the workspace.
 Problem read_common(const Call& call, bool backward) {
-  const Tensor gates = call.operand(0), weights = call.operand(1);
+  const Tensor gates = call.operand(0);
   const Tensor workspace = call.result(call.results.size() - 1);
   Problem p{};
   p.cell = cell_named(call.text("cell"));
   p.format = gates.format(call.integer("exact"));
   p.backward = backward;
-  p.groups = gates.groups(), p.rows = gates.size(0), p.steps = gates.size(1);
-  p.directions = gates.size(2), p.units = weights.size(1);
+  p.groups = gates.groups(), p.rows = gates.rows(), p.steps = gates.size(1);
+  p.directions = gates.size(2), p.units = gates.size(3) / p.gates();
+  p.padding_units = call.has("padding_units") ? call.integer("padding_units") : 0;
   p.options = {bool(call.integer("relu")), call.real("cell_clip")};
   p.reverse = call.integer("reverse");
   p.gates_in = gates.data();
-  p.weights = weights.data();
+  p.weights = call.operand(1).data();
   p.bias = call.operand(2).data<float>();
   p.lengths = call.operand(3).data<int32_t>();
   p.resets = call.operand(4).data<uint8_t>();
@@ -29,15 +30,36 @@ Problem read_common(const Call& call, bool backward) {
   return p;
 }
 
-// The search takes longer than a short sequence does.
-Plan remembered_plan(const Problem& problem, const Device& device, const Overrides& overrides) {
-  constexpr size_t kMostPlans = 4096;
-  thread_local std::map<std::tuple<Shape, int64_t, Device, Overrides>, Plan> known;
+// The part of a problem that is `count` groups from `first` on, with the whole workspace.
+Problem some_groups(Problem p, int first, int count) {
+  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_group) {
+    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_group);
+  };
+  const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
+  const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
+  skip(p.weights, width * p.units * p.gates() * size);
+  skip(p.bias, width * p.biases() * sizeof(float));
+  skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
+  skip(p.gates_in, sequence * p.gates()), skip(p.gates_out, sequence * p.gates());
+  skip(p.extra_in, sequence), skip(p.extra_out, sequence);
+  skip(p.seen, sequence), skip(p.y, sequence);
+  skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
+  skip(p.bias_gradient, state * p.biases());
+  p.groups = count;
+  return p;
+}
+
+// Remembers the answers of one of the planner's searches, which take longer than a short sequence.
+template <auto kSearch>
+auto remembered(const Problem& problem, const Device& device, const Overrides& overrides) {
+  constexpr size_t kMostAnswers = 4096;
+  using Answer = decltype(kSearch(problem, device, 0, overrides));
+  thread_local std::map<std::tuple<Shape, int64_t, Device, Overrides>, Answer> known;
   const std::tuple key{Shape(problem), problem.workspace_bytes, device, overrides};
   if (const auto found = known.find(key); found != known.end()) return found->second;
-  if (known.size() == kMostPlans) known.clear();
-  const Plan plan = choose_plan(problem, device, problem.workspace_bytes, overrides);
-  return known[key] = plan;
+  if (known.size() == kMostAnswers) known.clear();
+  const Answer answer = kSearch(problem, device, problem.workspace_bytes, overrides);
+  return known[key] = answer;
 }
 
 void run(const Call& call, const Problem& problem) {
@@ -51,11 +73,15 @@ void run(const Call& call, const Problem& problem) {
   if (fixed("rnn_as_ampere")) {
     device = {device.multiprocessors, std::min(device.shared_bytes, 163 * 1024), 128};
   }
-  const Plan plan = remembered_plan(problem, device, overrides);
-  if (plan.home == Home::kStreamed) {
-    run_streamed(problem, device, call.stream);
-  } else {
-    run_resident(problem, plan, call.stream);
+  const int at_once = remembered<groups_at_once>(problem, device, overrides);
+  for (int first = 0; first < problem.groups; first += at_once) {
+    const Problem some = some_groups(problem, first, std::min(at_once, problem.groups - first));
+    const Plan plan = remembered<choose_plan>(some, device, overrides);
+    if (plan.home == Home::kStreamed) {
+      run_streamed(some, device, call.stream);
+    } else {
+      run_resident(some, plan, call.stream);
+    }
   }
 }
 

@@ -74,7 +74,7 @@ class Search {
       : shape_(shape), device_(device), workspace_bytes_(workspace_bytes), fixed_(fixed) {}
 
   std::vector<Plan> run() {
-    for (int units = 8; units <= std::min(shape_.units, 1024); units += 8) {
+    for (int units = 8; units <= std::min(round_up(shape_.units, 8), 1024); units += 8) {
       Plan plan{};
       plan.units = units, plan.blocks = ceil_div(shape_.units, units);
       plan.per_unit = UINT32_MAX / units + 1;
@@ -108,7 +108,7 @@ class Search {
   }
 
   void try_strands(Plan plan) {
-    for (plan.strand = 1; plan.strand <= 4; plan.strand *= 2) {
+    for (plan.strand = 1; plan.strand <= std::min(4, shape_.units); plan.strand *= 2) {
       plan.tile_threads = round_up(plan.rows * plan.units / plan.strand, 32);
       if (plan.tiles * plan.tile_threads > device_.cell_threads) continue;
       if (allows(fixed_.strand, plan.strand)) try_products(plan);
@@ -148,9 +148,9 @@ Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_byt
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
   Plan plan{.home = Home::kStreamed, .cycles = estimate_streamed_cycles(shape, device)};
-  // An exported program may bring less workspace than `workspace_terms` asks for.
+  plan.workspace_bytes = StreamedPlan(shape, device).workspace_bytes;
   const bool may_stream =
-      overrides.home.empty() && StreamedPlan(shape, device).workspace_bytes <= workspace_bytes;
+      overrides.home.empty() && shape.units % 8 == 0 && plan.workspace_bytes <= workspace_bytes;
   for (const Plan& other : plans) {
     if ((plan.home == Home::kStreamed && !may_stream) || other.cycles < plan.cycles) plan = other;
   }
@@ -160,20 +160,55 @@ Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_byt
   return plan;
 }
 
-WorkspaceTerms workspace_terms(int gates, int units, int directions, int element_bytes) {
+int groups_at_once(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                   const Overrides& overrides) {
+  const int64_t full = full_workspace_bytes(shape);
+  if (shape.groups == 1 || workspace_bytes >= full) return shape.groups;
+  const int64_t per_group =
+      ceil_div(choose_plan(shape, device, full, overrides).workspace_bytes, shape.groups);
+  const int64_t most = std::max<int64_t>(workspace_bytes / per_group, 1);
+  return ceil_div(shape.groups, ceil_div(int64_t(shape.groups), most));
+}
+
+std::array<WorkspaceTerm, 4> workspace_terms(int gates, int units, int directions,
+                                             int element_bytes, bool backward) {
   constexpr int64_t kMostBlocks = 160, kMostResidentBytes = kMostBlocks * 352 * 1024;
-  const int64_t padded = units + 64;
-  const int64_t weights = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
-  // Streamed: a copy of the weights in whole tiles; and per row, two copies of the gates'
-  // gradients, the sums of every slice, and counters.
-  const int64_t tiled = round_up(units, kStreamedTile),
-                copy = gates * tiled * tiled * element_bytes;
-  const int64_t streamed = tiled * (2 * gates + kMaxStreamedSlices + 2) * element_bytes;
+  // The weights, packed for a resident kernel or in whole tiles for the streamed one.
+  const int64_t padded = units + 64, tiled = round_up(units, kStreamedTile);
+  const int64_t packed = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
+  const int64_t column_tiles = tiled / kStreamedTile;
+  const int64_t counters = (1 + column_tiles) * StreamedPlan::kCounterBytes;
+  const int64_t weights =
+      std::max(gates * tiled * tiled * element_bytes, std::min(packed, kMostResidentBytes));
+
+  // Streamed: two copies of a row's operand, its share of the counters, and backward its sums.
+  // Those have more slices only while each slice of each tile can have a block of its own.
+  const int64_t row_bytes = int64_t(units) * element_bytes;
+  const int64_t streamed = 2 * round_up((backward ? gates : 1) * row_bytes, kLineBytes) +
+                           ceil_div(counters, kStreamedTile) + backward * row_bytes;
+  const int64_t slices = backward * (kMaxStreamedSlices - 1) * row_bytes;
+  const int64_t sliced_rows =
+      ceil_div(kMostBlocks * kStreamedTile, (kMaxStreamedSlices - 1) * column_tiles * directions);
+  // The narrowest rows would fill a fraction of a line. A block always has room for their weights.
+  const int64_t streamed_rows = units < 16 ? 1 << 15 : INT32_MAX;
+
   // Grid: two mailboxes for each block that a row's team can have.
-  const int64_t team = std::min<int64_t>(units / 8, kMostBlocks);
-  const int64_t cap = ceil_div(kMostBlocks * 4 * kTileRows, team * directions);
-  return {directions * streamed, directions * team * 2 * padded * element_bytes, cap,
-          directions * std::max(copy, std::min(weights, kMostResidentBytes))};
+  const int64_t team = std::min<int64_t>(ceil_div(units, 8), kMostBlocks);
+  const int64_t grid_rows = ceil_div(kMostBlocks * 4 * kTileRows, team * directions);
+  return {{{directions * (weights + counters), 1},
+           {directions * streamed, streamed_rows},
+           {directions * slices, sliced_rows},
+           {directions * team * 2 * padded * element_bytes, grid_rows}}};
+}
+
+int64_t full_workspace_bytes(const Shape& shape) {
+  int64_t total = 0;
+  for (const auto [bytes, most_rows] :
+       workspace_terms(shape.gates(), shape.units, shape.directions, element_bytes(shape.format),
+                       shape.backward)) {
+    total += bytes * std::min<int64_t>(shape.rows, most_rows);
+  }
+  return shape.groups * total;
 }
 
 }  // namespace seqops::rnn

@@ -129,11 +129,19 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides);
 
-// The workspace for one group of `rows` rows, enough on any card, is
-// fixed + per_row * rows + per_capped_row * min(rows, cap).
-struct WorkspaceTerms {
-  int64_t per_row, per_capped_row, cap, fixed;
+// How many of the shape's groups one launch can take, if they must share `workspace_bytes`.
+int groups_at_once(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                   const Overrides& overrides);
+
+// The workspace for one group, enough on any card, is a sum of `bytes * min(rows, most_rows)`. In
+// this form it can be worked out for a symbolic batch size.
+struct WorkspaceTerm {
+  int64_t bytes, most_rows;
 };
-WorkspaceTerms workspace_terms(int gates, int units, int directions, int element_bytes);
+std::array<WorkspaceTerm, 4> workspace_terms(int gates, int units, int directions,
+                                             int element_bytes, bool backward);
+
+// That sum, for all the shape's groups.
+int64_t full_workspace_bytes(const Shape& shape);
 
 }  // namespace seqops::rnn

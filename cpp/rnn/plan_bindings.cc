@@ -10,9 +10,11 @@ namespace nb = nanobind;
 namespace seqops::rnn {
 namespace {
 
-nb::tuple workspace_tuple(int gates, int units, int directions, int element_bytes) {
-  const WorkspaceTerms terms = workspace_terms(gates, units, directions, element_bytes);
-  return nb::make_tuple(terms.per_row, terms.per_capped_row, terms.cap, terms.fixed);
+nb::list workspace_pairs(int gates, int units, int directions, int element_bytes, bool backward) {
+  nb::list pairs;
+  for (const auto term : workspace_terms(gates, units, directions, element_bytes, backward))
+    pairs.append(nb::make_tuple(term.bytes, term.most_rows));
+  return pairs;
 }
 
 nb::dict describe_plan(std::string_view cell, int format, bool backward, std::array<int, 5> sizes,
@@ -22,13 +24,9 @@ nb::dict describe_plan(std::string_view cell, int format, bool backward, std::ar
   const auto [groups, rows, steps, directions, units] = sizes;
   const Shape shape{cell_named(cell), Format(format), backward, groups, rows, steps,
                     directions,       units};
-  const WorkspaceTerms terms =
-      workspace_terms(shape.gates(), units, directions, element_bytes(shape.format));
-  const int64_t workspace = groups * (terms.fixed + terms.per_row * rows +
-                                      terms.per_capped_row * std::min<int64_t>(rows, terms.cap));
   const Overrides overrides{std::string(home), strand, holding};
   const Plan plan = choose_plan(shape, {multiprocessors, shared_bytes, cell_threads, clusters},
-                                workspace, overrides);
+                                full_workspace_bytes(shape), overrides);
   nb::dict described;
   described["home"] = kHomeNames[int(plan.home)];
   described["blocks"] = plan.blocks, described["units"] = plan.units;
@@ -43,7 +41,7 @@ nb::dict describe_plan(std::string_view cell, int format, bool backward, std::ar
 
 void bind_planner(nb::module_& module) {
   module.attr("rnn_holdings") = kHoldingCount;
-  module.def("rnn_workspace_terms", workspace_tuple);
+  module.def("rnn_workspace_terms", workspace_pairs);
   module.def("rnn_plan", describe_plan, nb::arg("cell"), nb::arg("format"), nb::arg("backward"),
              nb::arg("sizes"), nb::arg("multiprocessors"), nb::arg("shared_bytes"),
              nb::arg("cell_threads"), nb::arg("clusters"), nb::arg("home") = "",

@@ -1,8 +1,8 @@
 // The arguments of the recurrence, shared by all its kernels.
 //
-// G groups, B rows, T steps, D directions, H units (a multiple of 8), n gates. Each pair of a
-// group and a direction has its own weights, and is called a layer here. Pointers without a type
-// hold elements of `format`.
+// G groups, B rows, T steps, D directions, H units (1, 2, 4 or a multiple of 8), n gates. Each pair
+// of a group and a direction has its own weights, and is called a layer here. Pointers without a
+// type hold elements of `format`.
 #pragma once
 
 #include <string_view>
@@ -33,6 +33,7 @@ struct Shape {
   int groups, rows, steps, directions, units;
 
   constexpr int gates() const { return gate_count(cell); }
+  constexpr int biases() const { return gates() + (cell == CellKind::kGru); }
   constexpr int layers() const { return groups * directions; }
   auto operator<=>(const Shape&) const = default;
 };
@@ -40,6 +41,10 @@ struct Shape {
 struct Problem : Shape {
   CellOptions options;
   bool reverse;  // the first direction runs backwards in time, as the second always does
+  // The last few units only round H up. They copy the weights into a real unit, and so are NaN only
+  // where it is. The weights out of them are zeros, which an infinite h would turn into NaN: a cell
+  // that can have one holds these units at zero.
+  int padding_units;
 
   const void* weights;     // [G, D, H, n*H]
   const float* bias;       // [G, D, biases*H], or null
@@ -63,6 +68,15 @@ struct Problem : Shape {
 
   char* workspace;
   int64_t workspace_bytes;
+
+  // For a kernel whose threads take `strand` units each.
+  void require_aligned_strands(int strand) const {
+    const int bytes = strand * element_bytes(format);
+    require_aligned(bytes * gates(), {gates_in, gates_out});
+    require_aligned(bytes, {extra_in, extra_out, seen, y});
+    require_aligned(strand * sizeof(float), {bias, h_in, c_in, h_out, c_out, bias_gradient});
+    require_aligned(16, {workspace});
+  }
 };
 
 }  // namespace seqops::rnn

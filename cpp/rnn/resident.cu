@@ -10,7 +10,7 @@ namespace {
 
 ResidentKernel kernel_for(Format format, bool backward, Home home) {
   using enum Home;
-  return with_math(format, [&]<class Math>(Math) {
+  return with_math<false>(format, [&]<class Math>(Math) {
     if (home == kBlock) return resident_kernel<Math, kBlock>(backward);
     if (home == kCluster) return resident_kernel<Math, kCluster>(backward);
     return resident_kernel<Math, kGrid>(backward);
@@ -60,8 +60,9 @@ const Device& current_device() {
 }
 
 void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  problem.require_aligned_strands(plan.strand);
   ResidentArguments arguments{problem, plan, 0};
-  with_math(problem.format, [&]<class Math>(Math) {
+  with_math<false>(problem.format, [&]<class Math>(Math) {
     launch(pack_weights<Math>, {grid_size(ceil_div(plan.weight_bytes / 16, 256)), 256}, stream,
            arguments);
   });

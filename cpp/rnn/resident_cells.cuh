@@ -265,7 +265,7 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
   const uint32_t both = 2 * operand + team.operand_copy(1);
   uint32_t copy = operand;
   const auto retreat = [&](int round, const auto& ready) {
-    const auto out = strand.retreat(steps - 1 - round, ready);
+    const auto out = strand.retreat(p, steps - 1 - round, ready);
     float sides[kUnits * Cell::kGates];
 #pragma unroll
     for (int i = 0; i < kUnits * Cell::kGates; ++i)

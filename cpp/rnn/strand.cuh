@@ -37,6 +37,11 @@ class Track {
 
   __device__ uint32_t time(int step) const { return step <= mirror_ ? mirror_ - step : step; }
 
+  // Whether the strand's unit `u` only rounds H up: see `padding_units`.
+  __device__ bool is_padding(const Problem& p, int u) const {
+    return unit_ + u >= p.units - p.padding_units;
+  }
+
   // The strand's part of an array [G, B, T, D, H, kCount].
   template <class Element, int kCount = 1>
   __device__ Element* at(const Problem& p, const void* array, int step) const {
@@ -162,6 +167,7 @@ class ForwardStrand {
       for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
       out.extra[u] = saved.extra, out.seen[u] = state_[u].h, out.y[u] = next.h;
       const State otherwise = active ? State{} : state_[u];
+      if constexpr (Cell::kUnbounded) next.h = track.is_padding(p, u) ? 0.f : next.h;
       state_[u] = active && !in.cut ? next : otherwise;
     }
     return out;
@@ -296,7 +302,7 @@ class BackwardStrand {
   }
 
   // Step -1 changes nothing.
-  __device__ Outputs retreat(int step, const Prepared& ready) {
+  __device__ Outputs retreat(const Problem& p, int step, const Prepared& ready) {
     const bool active = uint32_t(step) < track.length;
     Outputs out;
 #pragma unroll
@@ -307,6 +313,9 @@ class BackwardStrand {
       gradient_[u] = active ? d : gradient_[u];
 #pragma unroll
       for (float& side : out.sides[u]) side = active ? side : 0.f;
+      if constexpr (Cell::kUnbounded) {
+        if (track.is_padding(p, u)) out.sides[u][0] = 0.f;
+      }
     }
     return out;
   }

@@ -243,7 +243,7 @@ struct Backward {
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
               if (!strands[i].track.real) break;
-              const auto out = strands[i].retreat(step, strands[i].prepare(p, in[i]));
+              const auto out = strands[i].retreat(p, step, strands[i].prepare(p, in[i]));
 #pragma unroll
               for (int g = 0; g < Cell::kGates; ++g) {
                 float sides[kStrand];
@@ -287,12 +287,14 @@ void run_streamed(const Problem& p, const Device& device, cudaStream_t stream) {
   const StreamedPlan& plan = arguments.plan;
   if (plan.workspace_bytes > p.workspace_bytes)
     throw std::runtime_error("the workspace is too small: export this program again");
+  p.require_aligned_strands(kStrand);
+  require_aligned(4 * element_bytes(p.format), {p.weights});
   // The counters and the bias gradient start at zero, and so does the padding of the depth.
   check(cudaMemsetAsync(p.workspace, 0, plan.sums_start, stream), "clearing the workspace");
   const int64_t squares = ceil_div(p.units, 32);
   const Grid grid{std::min<unsigned>(grid_size(plan.tiles), device.multiprocessors), kThreads,
                   plan.shared_bytes, true};
-  with_math(p.format, [&]<class Math>(Math) {
+  with_math<false>(p.format, [&]<class Math>(Math) {
     launch(lay_out_weights<Math>, {grid_size(squares * squares * p.gates() * p.layers()), 256},
            stream, arguments);
     with_cell<Math::kExact>(p.cell, [&]<class Cell>(Cell) {

@@ -48,6 +48,10 @@ class Kernels:
         """The kernel's gradient, and the sum of `far` over its positions, in float32."""
         raise NotImplementedError
 
+    def copied_per_position(self) -> int:
+        """How many elements a pass copies for each far position, to fit the kernels."""
+        return 0
+
     def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
         """Of the input, kernel and bias of a convolution that is not transposed."""
         return *self.cross(dy, x.shape[1], transposed=True), *self.weight_gradients(x, dy)
@@ -97,15 +101,15 @@ class Kernels:
         )
         return [y for y in outputs if y is not None]
 
-
-def _partial_sums(far: jax.Array, rows: int, tiles: int, least_positions: int) -> Result:
-    """For a kernel that covers `rows` of weights with `tiles` blocks."""
-    positions = far.shape[0] * far.shape[1]
-    most = positions // least_positions if isinstance(positions, int) else _WEIGHT_BLOCKS
-    # More slices even out the last wave, but take longer to add up.
-    counts = range(1, max(1, min(most, 4 * _WEIGHT_BLOCKS // tiles)) + 1)
-    slices = min(counts, key=lambda n: math.ceil(n * tiles / _WEIGHT_BLOCKS) * (most / n + 1))
-    return Result((slices, rows + 1, far.shape[2]), jnp.float32, shared=True)
+    def _partial_sums(self, far: jax.Array, rows: int, tiles: int, least_positions: int) -> Result:
+        """For a kernel that covers `rows` of one group's weights with `tiles` blocks."""
+        positions, groups = far.shape[0] * far.shape[1], self.launch.groups
+        tiles *= max(groups // self.launch.devices, 1) if isinstance(groups, int) else 1
+        most = positions // least_positions if isinstance(positions, int) else _WEIGHT_BLOCKS
+        # More slices even out the last wave, but take longer to add up.
+        counts = range(1, max(1, min(most, 4 * _WEIGHT_BLOCKS // tiles)) + 1)
+        slices = min(counts, key=lambda n: math.ceil(n * tiles / _WEIGHT_BLOCKS) * (most / n + 1))
+        return Result((slices, rows + 1, far.shape[2]), jnp.float32, shared=True)
 
 
 class Dense(Kernels):
@@ -124,6 +128,11 @@ class Dense(Kernels):
     def _trim(self, x: jax.Array, channels: int) -> jax.Array:
         return lax.collapse(self._bands(x)[..., :channels], x.ndim - 1)
 
+    def copied_per_position(self) -> int:
+        _, near, bands, far = self._bands(self.kernel).shape
+        near, far = (0 if self._padded(n) == n else self._padded(n) for n in (near, far))
+        return bands * (near * self.config.stride + far)
+
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         _, near, _, far = self._bands(self.kernel).shape
         channels = near if options["transposed"] else far
@@ -139,7 +148,8 @@ class Dense(Kernels):
     def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
         taps, inputs, bands, outputs = self._bands(self.kernel).shape
         rows, far = taps * self._padded(inputs), self._pad(far)
-        sums = _partial_sums(far, rows, (rows // 128 + 1) * math.ceil(outputs / 128) * bands, 512)
+        tiles = (rows // 128 + 1) * math.ceil(outputs / 128) * bands
+        sums = self._partial_sums(far, rows, tiles, 512)
         (total,) = self._call("conv_dense_weights", self._pad(near), [far], [sums])
         total = self._trim(total, outputs)
         return total[:, :-1].sum(0).reshape(taps, -1, bands * outputs)[:, :inputs], total[
@@ -167,7 +177,7 @@ class Depthwise(Kernels):
         if taps > 8:
             tiles = math.ceil(channels / 64) * (4 // near.dtype.itemsize)
         results = [
-            _partial_sums(far, taps, tiles, 128),
+            self._partial_sums(far, taps, tiles, 128),
             None if others[0] is None else Result(near.shape[1:], near.dtype),
         ]
         total, d_near = self._call(
@@ -202,6 +212,10 @@ class FewChannels(Kernels):
     def _windows(self, near: jax.Array, steps: int) -> jax.Array:
         shape = steps, self._product().kernel.shape[1]
         return self._pass("conv_windows", near, shape, None, transposed=False)[0]
+
+    def copied_per_position(self) -> int:
+        product = self._product()
+        return product.kernel.shape[1] + product.copied_per_position()
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         taps, near, far = self.kernel.shape

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_seqops._conv import kernels, reference, routing
+from jax_seqops._conv import kernels, reference, routing, segments
 from jax_seqops._conv.reference import ACTIVATIONS, Config
 from jax_seqops._core import numerics
 from jax_seqops._core.ffi import Launcher
@@ -28,7 +28,8 @@ def _saved(config: Config, shapes: dict[str, Any]) -> Results:
 
 def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kernels:
     ours = kernels.choose(config, launch, operands)
-    return ours if launch.required else routing.route(ours)
+    routed = ours if launch.required else routing.route(ours)
+    return segments.within_memory(ours, operands["x"]) if routed is ours else routed
 
 
 def _forward(

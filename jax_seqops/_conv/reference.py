@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._core import numerics
+from jax_seqops._core import layout, mapping, numerics
 from jax_seqops._core.layout import Arrays
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -38,6 +38,25 @@ class Config:
     exact: bool = False
 
 
+def _convolve_by_taps(config: Config, x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """One product for each tap, over an `x` that is already padded."""
+    (batch, _, _), (taps, inputs, outputs) = x.shape, kernel.shape
+    x = x.reshape(*x.shape[:2], config.groups, inputs)
+    kernel = kernel.reshape(taps, inputs, config.groups, -1)
+    precision, reach = numerics.lax_precision(config.exact), (config.steps - 1) * stride + 1
+
+    @jax.checkpoint
+    def add_tap(y: jax.Array, tap: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        start, weights = tap
+        read = lax.dynamic_slice_in_dim(x, start, reach, 1)[:, ::stride]
+        product = jnp.einsum("btgi,igo->btgo", read, weights, precision=precision)
+        return y + lax.collapse(product, 2), None
+
+    zeros = layout.zeros_beside(x, (batch, config.steps, outputs), x.dtype)
+    starts = jnp.arange(taps, dtype=jnp.int32) * config.dilation
+    return lax.scan(add_tap, zeros, (starts, kernel))[0]
+
+
 def convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
     taps, near_channels, far_channels = kernel.shape
     span, steps = (taps - 1) * config.dilation, x.shape[1]
@@ -50,6 +69,9 @@ def convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
         left, stride, spread = config.padding, config.stride, 1
         # Fewer steps than a stride are left over, and cutting them would cost a copy.
         right = jax.core.max_dim((config.steps - 1) * stride + span + 1 - left - steps, 0)
+    if mapping.in_shardable_vmap() and x.size and config.steps:
+        padding = (0, 0, 0), (left, right, spread - 1), (0, 0, 0)
+        return _convolve_by_taps(config, lax.pad(x, x.dtype.type(0), padding), kernel, stride)
     return lax.conv_general_dilated(
         x,
         kernel,

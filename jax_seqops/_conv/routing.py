@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_seqops._conv import reference
 from jax_seqops._conv.kernels import Dense, Depthwise, Kernels
-from jax_seqops._core import numerics
+from jax_seqops._core import mapping, numerics
 
 _WIDE, _LEAST_INPUTS, _MOST_STEPS = 256, 64, 2
 
@@ -62,4 +62,5 @@ def route(ours: Kernels) -> Kernels:
             else ours
         )
     wide = config.groups == config.dilation == 1 and near >= _LEAST_INPUTS and far >= _WIDE
-    return WideDense(**vars(ours)) if wide and not config.exact else ours
+    hand_over = wide and not config.exact and not mapping.in_shardable_vmap()
+    return WideDense(**vars(ours)) if hand_over else ours

@@ -1,12 +1,13 @@
 """The layout that all ops share, and how it meets meshes.
 
-Every array of an op has a leading group axis. Per-row arrays (data, state, lengths) are
-`[G, B, ...]`; shared arrays (weights, keys) are `[G, ...]`. Groups are independent of each other,
-and so are rows, except that a shared result is a sum over the rows.
+Every array of an op starts with one mapped axis for each `vmap` around the call, which has size 1
+if that `vmap` does not map the array. Per-row arrays (data, state, lengths) go on `[B, ...]`, and
+shared arrays (weights, keys) have no batch axis. Slices along the mapped axes are independent of
+each other, and so are rows, except that a shared result is a sum over the rows.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ type Arrays = dict[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One result of an op or handler. `shape` leaves out the group and batch axes."""
+    """One result of an op or handler. `shape` leaves out the mapped and batch axes."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -27,6 +28,30 @@ class Result:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """How the operands and results of one call are laid out. Methods take arrays or their types."""
+
+    shared: Collection[str]
+    results: Mapping[str, Result]
+    mapped_axes: int
+    summed_axes: int
+    """Along this many of the last mapped axes, a result has the size of the operand of its name.
+    So the gradient of an operand that is not mapped is a sum over the slices."""
+
+    def sizes(self, operands: Mapping[str, Any]) -> tuple[int, ...]:
+        """Of the mapped axes."""
+        return jnp.broadcast_shapes(*(x.shape[: self.mapped_axes] for x in operands.values()))
+
+    def result_shape(self, name: str, operands: Mapping[str, Any]) -> tuple[int, ...]:
+        result, sizes = self.results[name], self.sizes(operands)
+        if self.summed_axes:
+            first = self.mapped_axes - self.summed_axes
+            sizes = sizes[:first] + operands[name].shape[first : self.mapped_axes]
+        batch = () if result.shared else (operands["x"].shape[self.mapped_axes],)
+        return *sizes, *batch, *result.shape
 
 
 def vary_like(x: jax.Array, *others: jax.Array) -> jax.Array:
@@ -45,111 +70,88 @@ def _as_tuple(axes: Any) -> tuple[Any, ...]:
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
 
 
+def is_explicitly_sharded(arrays: Iterable[Any]) -> bool:
+    return any(any(jax.typeof(x).sharding.spec) for x in arrays)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The explicit mesh axes that the group and batch axes are sharded over."""
+    """The explicit mesh axes that the mapped axes and the batch axis are sharded over."""
 
     mesh: Any
-    group: Any
+    mapped: tuple[Any, ...]
     batch: Any
 
     @classmethod
-    def of(cls, avals: Mapping[str, Any], shared: Collection[str]) -> "Placement":
-        shardings = {name: aval.sharding for name, aval in avals.items()}
-        meshes = [s.mesh for s in shardings.values() if not s.mesh.empty]
-        group = next((s.spec[0] for s in shardings.values() if s.spec[0]), None)
-        rows = [s.spec[1] for name, s in shardings.items() if name not in shared]
-        batch = next(filter(None, rows), None)
-        if set(_as_tuple(group)) & set(_as_tuple(batch)):
-            batch = None
-        return cls(meshes[0] if meshes else next(iter(shardings.values())).mesh, group, batch)
+    def of(cls, avals: Mapping[str, Any], signature: Signature) -> "Placement":
+        meshes = [aval.sharding.mesh for aval in avals.values()]
+        chosen: list[Any] = []
+        for axis in range(signature.mapped_axes + 1):
+            specs = [
+                aval.sharding.spec[axis]
+                for name, aval in avals.items()
+                if axis < signature.mapped_axes or name not in signature.shared
+            ]
+            spec = next(filter(None, specs), None)
+            taken = any(set(_as_tuple(spec)) & set(_as_tuple(other)) for other in chosen)
+            chosen.append(None if taken else spec)
+        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        return cls(mesh, tuple(chosen[:-1]), chosen[-1])
 
-    def spec(self, shared: bool) -> jax.P:
-        return jax.P(self.group) if shared else jax.P(self.group, self.batch)
+    def spec(self, shape: tuple[int, ...], shared: bool) -> jax.P:
+        mapped = (None if size == 1 else s for size, s in zip(shape, self.mapped, strict=False))
+        return jax.P(*mapped) if shared else jax.P(*mapped, self.batch)
 
-    def sharding(self, shared: bool) -> jax.NamedSharding:
-        return jax.NamedSharding(self.mesh, self.spec(shared))
+    def sharding(self, shape: tuple[int, ...], shared: bool) -> jax.NamedSharding:
+        return jax.NamedSharding(self.mesh, self.spec(shape, shared))
+
+    def axes_outside(self, spec: jax.P) -> tuple[Any, ...]:
+        """The mesh axes that divide the work, but not an array with `spec`."""
+        others = (axes for axes in (*self.mapped, self.batch) if axes not in tuple(spec))
+        return tuple(axis for axes in others for axis in _as_tuple(axes))
 
 
-def align(arrays: Arrays, shared: Collection[str]) -> Arrays:
+def align(arrays: Arrays, signature: Signature) -> Arrays:
     """Gives all operands one placement: the same varying axes, and the same explicit sharding.
 
     Without the first, the gradient of a weight that `shard_map` replicates would miss its sum.
     """
     arrays = {name: vary_like(x, *arrays.values()) for name, x in arrays.items()}
-    avals = {name: jax.typeof(x) for name, x in arrays.items()}
-    if not any(any(aval.sharding.spec) for aval in avals.values()):
+    if not is_explicitly_sharded(arrays.values()):
         return arrays
-    placement = Placement.of(avals, shared)
-    return {name: jax.reshard(x, placement.sharding(name in shared)) for name, x in arrays.items()}
+    placement = Placement.of({name: jax.typeof(x) for name, x in arrays.items()}, signature)
+    return {
+        name: jax.reshard(x, placement.sharding(x.shape, name in signature.shared))
+        for name, x in arrays.items()
+    }
 
 
 def per_device(
-    function: Callable[[Arrays], Arrays],
-    arrays: Arrays,
-    shared: Collection[str],
-    results: Mapping[str, Result],
+    function: Callable[[Arrays], Arrays], arrays: Arrays, signature: Signature
 ) -> Arrays:
-    """Runs `function`, written for one group, on each device's share of aligned `arrays`."""
-    placement = Placement.of({name: jax.typeof(x) for name, x in arrays.items()}, shared)
-
-    def over_groups(arrays: Arrays) -> Arrays:
-        if next(iter(arrays.values())).shape[0] != 1:
-            return jax.vmap(function)(arrays)
-        outputs = function({name: x.reshape(x.shape[1:]) for name, x in arrays.items()})
-        return {name: y[None] for name, y in outputs.items()}
+    """Runs `function` on each device's share of aligned `arrays`."""
+    placement = Placement.of({name: jax.typeof(x) for name, x in arrays.items()}, signature)
+    out_specs = {
+        name: placement.spec(signature.result_shape(name, arrays), result.shared)
+        for name, result in signature.results.items()
+    }
 
     def over_shard(arrays: Arrays) -> Arrays:
-        outputs = over_groups({name: vary_like(x, *arrays.values()) for name, x in arrays.items()})
-        outputs = {name: vary_like(y, *arrays.values()) for name, y in outputs.items()}
+        outputs = function({name: vary_like(x, *arrays.values()) for name, x in arrays.items()})
         return {
-            name: lax.psum(y, placement.batch) if results[name].shared and placement.batch else y
+            name: lax.psum(vary_like(y, *arrays.values()), placement.axes_outside(out_specs[name]))
             for name, y in outputs.items()
         }
 
-    if placement.group is None and placement.batch is None:
+    if not any((*placement.mapped, placement.batch)):
         return over_shard(arrays)
+    in_specs = {
+        name: placement.spec(x.shape, name in signature.shared) for name, x in arrays.items()
+    }
     return jax.shard_map(
         over_shard,
         mesh=placement.mesh,
         axis_names=set(placement.mesh.explicit_axes),
-        in_specs=({name: placement.spec(name in shared) for name in arrays},),
-        out_specs={name: placement.spec(result.shared) for name, result in results.items()},
+        in_specs=(in_specs,),
+        out_specs=out_specs,
     )(arrays)
-
-
-class Fold:
-    """Merges axes `at` and `at + 1` of arrays, and splits them again in results.
-
-    An explicitly sharded axis must be the major one of the pair, or the merge would move data.
-    """
-
-    def __init__(self, arrays: Arrays, at: int) -> None:
-        specs = [jax.typeof(x).sharding.spec for x in arrays.values()]
-        outer, inner = (next((s[i] for s in specs if s[i]), None) for i in (at, at + 1))
-        self._at, self._swap = at, inner is not None and outer is None
-        self._axes = (inner, outer) if self._swap else (outer, inner)
-        self._sizes = next(iter(arrays.values())).shape[at : at + 2][:: -1 if self._swap else 1]
-
-    def _reshape(self, x: jax.Array, count: int, sizes: tuple[int, ...], axes: Any) -> jax.Array:
-        """Replaces `count` axes from `at` on by axes of `sizes`, sharded over `axes`."""
-        at, sharding = self._at, jax.typeof(x).sharding
-        shape = (*x.shape[:at], *sizes, *x.shape[at + count :])
-        spec = tuple(sharding.spec)
-        if not any(spec[at : at + count]):
-            return x.reshape(shape)
-        changed = jax.P(*spec[:at], *axes, *spec[at + count :])
-        return lax.reshape(x, shape, out_sharding=sharding.update(spec=changed))
-
-    def merge(self, x: jax.Array) -> jax.Array:
-        x = jnp.swapaxes(x, self._at, self._at + 1) if self._swap else x
-        return self._reshape(x, 2, (self._sizes[0] * self._sizes[1],), self._axes[:1])
-
-    def split(self, y: jax.Array) -> jax.Array:
-        y = self._reshape(y, 1, self._sizes, (self._axes[0], None))
-        if self._axes[1] is not None:
-            sharding = jax.typeof(y).sharding
-            spec = [*sharding.spec]
-            spec[self._at + 1] = self._axes[1]
-            y = jax.reshard(y, sharding.update(spec=jax.P(*spec)))
-        return jnp.swapaxes(y, self._at, self._at + 1) if self._swap else y

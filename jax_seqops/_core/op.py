@@ -7,7 +7,8 @@ differentiated, and so builds one weight gradient rather than one per example.
 
 Saved activations are a cache that only the kernels read. The backward primitive also receives
 the op's operands, and its reference works from those alone. Higher derivatives go through the
-references, so they cannot depend on how a kernel lays out what it saves.
+references, so they cannot depend on how a kernel lays out what it saves. The cache is typed as
+integers: its padding is never written, and `jax_debug_nans` would raise on what was there before.
 """
 
 import dataclasses
@@ -17,8 +18,9 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_seqops._core import checks, layout, overrides
+from jax_seqops._core import checks, layout, mapping, overrides
 from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.primitive import Call, Primitive, Results, Shapes
@@ -40,6 +42,17 @@ class Backward(Protocol):
         """Returns the operands' gradients, in any float dtype. XLA drops the unused ones."""
 
 
+class ForSharedX(Protocol):
+    def __call__(
+        self, config: Any, shapes: Shapes, run: Callable[[Any, Arrays], Arrays], /
+    ) -> mapping.Function | None:
+        """May return the op as another function, which can call `run(config, operands)`."""
+
+
+def _bits(dtype: Any) -> str:
+    return f"uint{8 * dtype.itemsize}"
+
+
 def _tag(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix + name: value for name, value in named.items()}
 
@@ -53,7 +66,7 @@ def _untagged(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Op:
-    """An op with a plain-JAX reference and a CUDA path. Its functions all see a single group.
+    """An op with a plain-JAX reference and a CUDA path. Its functions see no mapped axes.
 
     Args:
       name: shown in jaxprs and profiles.
@@ -66,6 +79,8 @@ class Op:
       self_adjoint: the name of an operand that the op maps linearly and symmetrically to its
         single result. The gradient is then the op itself, and that operand is not kept.
       too_small: given the shape of `x`, whether the reference is faster on a CUDA device too.
+      groups_copy_x: as in `mapping.Mapper`.
+      for_shared_x: for a `vmap` that does not map `x`, which would be copied for every slice.
     """
 
     def __init__(
@@ -80,38 +95,45 @@ class Op:
         saved: Callable[[Any, Shapes], Results] = lambda config, shapes: {},
         self_adjoint: str | None = None,
         too_small: Callable[[tuple[int, ...]], bool] = lambda shape: False,
+        groups_copy_x: bool = True,
+        for_shared_x: ForSharedX = lambda config, shapes, run: None,
     ) -> None:
         self._name, self._shared, self._reference = name, shared, reference
         self._forward, self._saved, self._self_adjoint = forward, saved, self_adjoint
         self._too_small = too_small
-        self._outer = Primitive(
+        primitive = functools.partial(Primitive, shared=shared, groups_copy_x=groups_copy_x)
+        self._outer: Primitive = primitive(
             name,
-            shared,
-            lambda call, shapes: results(call.config, shapes),
-            lambda call, arrays: reference(call.config, **arrays),
-            lambda call, launch, arrays: forward(call.config, launch, arrays, False)[0],
+            results=lambda call, shapes: results(call.config, shapes),
+            reference=lambda call, arrays: reference(call.config, **arrays),
+            cuda=lambda call, launch, arrays: forward(call.config, launch, arrays, False)[0],
+            for_shared_x=lambda call, shapes: for_shared_x(
+                call.config,
+                shapes,
+                lambda config, arrays: self._outer(
+                    dataclasses.replace(call, config=config), arrays
+                ),
+            ),
         )
         if backward is None and self_adjoint is None:
             self._outer.differentiate_as(lambda call, varied, fixed: {})
             return
-        self._forward_p = Primitive(
+        self._forward_p = primitive(
             f"{name}_forward",
-            shared,
-            lambda call, s: results(call.config, s) | _tag(_SAVED, saved(call.config, s)),
-            self._forward_reference,
-            self._forward_cuda,
+            results=lambda call, shapes: results(call.config, shapes) | self._cache(call, shapes),
+            reference=self._forward_reference,
+            cuda=self._forward_cuda,
         )
         self._forward_p.differentiate_as(
             lambda call, varied, fixed: self._outer.reference(call, varied | fixed)
         )
         if backward is not None:
             self._backward = backward
-            self._backward_p = Primitive(
+            self._backward_p = primitive(
                 f"{name}_backward",
-                shared,
-                self._backward_results,
-                self._backward_reference,
-                self._backward_cuda,
+                results=self._backward_results,
+                reference=self._backward_reference,
+                cuda=self._backward_cuda,
             )
             self._backward_p.differentiate_as(
                 lambda call, varied, fixed: self._backward_p.reference(call, varied | fixed)
@@ -134,12 +156,12 @@ class Op:
         no_kernel_for: str | None = None,
         **operands: jax.Array | None,
     ) -> Arrays:
-        """Runs the op on `operands`, without a group axis. `None` leaves an operand out.
+        """Runs the op on `operands`. `None` leaves an operand out.
 
         `no_kernel_for` names a feature of this call that only the reference has.
         """
         checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-        arrays = {name: x[None] for name, x in operands.items() if x is not None}
+        arrays = {name: x for name, x in operands.items() if x is not None}
         if arrays["x"].dtype == jnp.float64:
             no_kernel_for = "float64"
         if no_kernel_for and implementation == "cuda":
@@ -147,17 +169,19 @@ class Op:
                 f'implementation="cuda" has no kernel for {no_kernel_for}; expected None or "xla"'
             )
         call = Call(config, implementation == "cuda", overrides.current())
-        if implementation is None and self._too_small(arrays["x"].shape[1:]):
+        if implementation is None and self._too_small(arrays["x"].shape):
             call = dataclasses.replace(call, use_reference=True)
         plain = implementation == "xla" or no_kernel_for or arrays["x"].size == 0
         with jax.named_scope(self._name):
-            outputs = (self._outer.reference if plain else self._outer)(call, arrays)
-        return {name: jnp.squeeze(y, 0) for name, y in outputs.items()}
+            return (self._outer.reference if plain else self._outer)(call, arrays)
 
     def _vjp_forward(self, call: Call, varied: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
         operands = varied | fixed
         if self._self_adjoint:
-            return self._forward_p(call, operands), fixed
+            # An empty slice tells the backward pass along which axes the operand is mapped.
+            x = operands[self._self_adjoint]
+            marker = jnp.zeros((*x.shape[: call.mapped_axes], 0), x.dtype)
+            return self._forward_p(call, operands), fixed | {self._self_adjoint: marker}
         outputs = self._forward_p(call, operands)
         return _untagged(outputs), operands | _tag(_SAVED, _untag(_SAVED, outputs))
 
@@ -165,20 +189,27 @@ class Op:
         if self._self_adjoint:
             (gradient,) = gradients.values()
             (output,) = self._forward_p(call, kept | {self._self_adjoint: gradient}).values()
-            return {self._self_adjoint: output}, None
+            sizes = kept[self._self_adjoint].shape[:-1]
+            unmapped = [axis for axis, size in enumerate(sizes) if size != output.shape[axis]]
+            return {self._self_adjoint: output.sum(unmapped, keepdims=True)}, None
+        call = dataclasses.replace(call, summed_axes=call.mapped_axes)
         return self._backward_p(call, kept | _tag(_GRADIENT, gradients)), None
 
+    def _cache(self, call: Call, operands: dict[str, Any]) -> Results:
+        saved = self._saved(call.config, operands)
+        return {_SAVED + name: Result(r.shape, _bits(r.dtype)) for name, r in saved.items()}
+
     def _forward_reference(self, call: Call, arrays: Arrays) -> Arrays:
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
         unread = {
             name: jnp.zeros((arrays["x"].shape[0], *result.shape), result.dtype)
-            for name, result in self._saved(call.config, shapes).items()
+            for name, result in self._cache(call, arrays).items()
         }
-        return self._reference(call.config, **arrays) | _tag(_SAVED, unread)
+        return self._reference(call.config, **arrays) | unread
 
     def _forward_cuda(self, call: Call, launch: Launcher, arrays: Arrays) -> Arrays:
         outputs, saved = self._forward(call.config, launch, arrays, True)
-        return outputs | _tag(_SAVED, saved)
+        cache = {name: lax.bitcast_convert_type(x, _bits(x.dtype)) for name, x in saved.items()}
+        return outputs | _tag(_SAVED, cache)
 
     def _backward_results(self, call: Call, shapes: Shapes) -> Results:
         def like(name: str) -> Result:
@@ -199,6 +230,10 @@ class Op:
         return pull_back(_untag(_GRADIENT, arrays))[0]
 
     def _backward_cuda(self, call: Call, launch: Launcher, arrays: Arrays) -> Arrays:
-        saved, gradients = _untag(_SAVED, arrays), _untag(_GRADIENT, arrays)
-        found = self._backward(call.config, launch, _untagged(arrays), saved, gradients)
+        operands, gradients = _untagged(arrays), _untag(_GRADIENT, arrays)
+        saved = {
+            name: lax.bitcast_convert_type(arrays[_SAVED + name], result.dtype)
+            for name, result in self._saved(call.config, operands).items()
+        }
+        found = self._backward(call.config, launch, operands, saved, gradients)
         return {name: found[name].astype(arrays[name].dtype) for name in call.wrt}

@@ -8,13 +8,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_seqops._core import extension, layout
+from jax_seqops._core import extension, layout, mapping
 from jax_seqops._core.ffi import Launcher
-from jax_seqops._core.layout import Arrays, Placement, Result
+from jax_seqops._core.layout import Arrays, Placement, Result, Signature
 from jax_seqops._core.overrides import Overrides
 
 type Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -33,6 +32,9 @@ class Call:
     """Even on a CUDA device."""
     wrt: tuple[str, ...] = ()
     """The operands whose gradients are wanted."""
+    mapped_axes: int = 0
+    summed_axes: int = 0
+    """Both as in `layout.Signature`."""
 
 
 @functools.cache
@@ -50,8 +52,16 @@ def _device_count(ctx: Any) -> int:
     return functools.reduce(lambda n, axis: n * context.mesh.shape[axis], automatic, 1)
 
 
+def _shapes(call: Call, arrays: dict[str, Any]) -> Shapes:
+    """Without the mapped axes."""
+    return {
+        name: jax.ShapeDtypeStruct(x.shape[call.mapped_axes :], x.dtype)
+        for name, x in arrays.items()
+    }
+
+
 class Primitive:
-    """A primitive over named arrays. Its three functions all see a single group.
+    """A primitive over named arrays. Its functions all see a single call, with no mapped axes.
 
     Args:
       name: shown in jaxprs.
@@ -59,6 +69,8 @@ class Primitive:
       results: the results for given operand shapes.
       reference: the plain-JAX version.
       cuda: the version on a CUDA device, which calls kernels through a `Launcher`.
+      groups_copy_x: as in `mapping.Mapper`.
+      for_shared_x: may give a better function for a `vmap` that does not map `x`.
     """
 
     def __init__(
@@ -68,7 +80,10 @@ class Primitive:
         results: Callable[[Call, Shapes], Results],
         reference: Callable[[Call, Arrays], Arrays],
         cuda: Callable[[Call, Launcher, Arrays], Arrays],
+        groups_copy_x: bool,
+        for_shared_x: Callable[[Call, Shapes], mapping.Function | None] = lambda call, shapes: None,
     ) -> None:
+        self._groups_copy_x, self._for_shared_x = groups_copy_x, for_shared_x
         self._shared, self._results = shared, results
         self._reference, self._cuda = reference, cuda
         self._p = core.Primitive(f"seqops_{name}")
@@ -80,17 +95,15 @@ class Primitive:
         mlir.register_lowering(self._p, functools.partial(self._lower, on_cuda=True), "cuda")
 
     def __call__(self, call: Call, arrays: Arrays) -> Arrays:
-        arrays = layout.align(arrays, self._shared)
-        outputs = self._p.bind(*arrays.values(), names=tuple(arrays), call=call)
-        return dict(zip(self.results(call, arrays), outputs, strict=True))
-
-    def results(self, call: Call, arrays: dict[str, Any]) -> Results:
-        shapes = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in arrays.items()}
-        return dict(sorted(self._results(call, shapes).items()))
+        signature = self._signature(call, arrays)
+        outputs = self._p.bind(
+            *layout.align(arrays, signature).values(), names=tuple(arrays), call=call
+        )
+        return dict(zip(signature.results, outputs, strict=True))
 
     def reference(self, call: Call, arrays: Arrays) -> Arrays:
         """Computes the results in plain JAX, without binding the primitive."""
-        return self._run(functools.partial(self._reference, call), call, arrays)
+        return self._run(lambda arrays, groups: self._reference(call, arrays), call, arrays, 1)
 
     def differentiate_as(self, function: Callable[[Call, Arrays, Arrays], Arrays]) -> None:
         """Makes the primitive's derivative that of `function(call, varied, fixed)`.
@@ -108,7 +121,7 @@ class Primitive:
             fixed = {name: x for name, x in arrays.items() if name not in moving}
             varied = {name: arrays[name] for name in moving}
             outputs, slopes = jax.jvp(lambda v: function(call, v, fixed), (varied,), (moving,))
-            order = self.results(call, arrays)
+            order = self._signature(call, arrays).results
             if len(outputs) < len(order):
                 outputs = self(call, arrays)
             return [outputs[name] for name in order], [
@@ -118,49 +131,54 @@ class Primitive:
 
         ad.primitive_jvps[self._p] = rule
 
-    def _run(self, function: Callable[[Arrays], Arrays], call: Call, arrays: Arrays) -> Arrays:
-        arrays = layout.align(arrays, self._shared)
-        return layout.per_device(function, arrays, self._shared, self.results(call, arrays))
+    def _signature(self, call: Call, arrays: dict[str, Any]) -> Signature:
+        results = dict(sorted(self._results(call, _shapes(call, arrays)).items()))
+        return Signature(self._shared, results, call.mapped_axes, call.summed_axes)
 
-    def _batch_size(self, arrays: dict[str, Any]) -> int:
-        return next(x.shape[1] for name, x in arrays.items() if name not in self._shared)
+    def _run(
+        self, function: Callable[[Arrays, int], Arrays], call: Call, arrays: Arrays, devices: int
+    ) -> Arrays:
+        signature = self._signature(call, arrays)
+        mapper = mapping.Mapper(function, signature, devices, self._groups_copy_x)
+        return layout.per_device(mapper, layout.align(arrays, signature), signature)
 
     def _abstract_eval(self, *avals: Any, names: Any, call: Call) -> list[Any]:
         named = dict(zip(names, avals, strict=True))
-        placement = Placement.of(named, self._shared)
-        leading = (avals[0].shape[0], self._batch_size(named))
-        return [
-            avals[0].update(
-                shape=(*leading[: 1 if result.shared else 2], *result.shape),
-                dtype=result.dtype,
-                weak_type=False,
-                sharding=placement.sharding(result.shared),
+        signature = self._signature(call, named)
+        placement = Placement.of(named, signature)
+
+        def aval(name: str, result: Result) -> Any:
+            shape = signature.result_shape(name, named)
+            sharding = placement.sharding(shape, result.shared)
+            return avals[0].update(
+                shape=shape, dtype=result.dtype, weak_type=False, sharding=sharding
             )
-            for result in self.results(call, named).values()
-        ]
+
+        return [aval(*item) for item in signature.results.items()]
 
     def _batch(self, axis: Any, args: Any, dims: Any, *, names: Any, call: Call) -> tuple[Any, Any]:
-        """Folds the mapped axis into the batch if all rows can share weights, else into groups."""
+        """Adds a mapped axis."""
         if all(dim is None for dim in dims):
             outputs = self._p.bind(*args, names=names, call=call)
             return outputs, [None] * len(outputs)
-        arrays, mapped = dict(zip(names, args, strict=True)), dict(zip(names, dims, strict=True))
-        front = {
-            name: batching.bdim_at_front(x, mapped[name], axis.size, axis.explicit_mesh_axis)
-            for name, x in arrays.items()
+        arrays = {
+            name: x[None]
+            if dim is None
+            else batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+            for name, x, dim in zip(names, args, dims, strict=True)
         }
-        slices = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in front.items()}
-        into_rows = not any(r.shared for r in self.results(call, slices).values()) and all(
-            mapped[name] is None for name in names if name in self._shared
-        )
-        if into_rows:
-            rows = {n: jnp.swapaxes(x, 0, 1) for n, x in front.items() if n not in self._shared}
-            at, arrays = 1, arrays | rows
+        mapped = dataclasses.replace(call, mapped_axes=call.mapped_axes + 1)
+        function = None
+        if dims[names.index("x")] is None and not layout.is_explicitly_sharded(arrays.values()):
+            one = dataclasses.replace(call, mapped_axes=0)
+            function = self._for_shared_x(one, _shapes(mapped, arrays))
+        if function is None:
+            found = self(mapped, arrays)
         else:
-            at, rows, arrays = 0, front, front
-        fold = layout.Fold(rows, at)
-        outputs = self(call, arrays | {name: fold.merge(x) for name, x in rows.items()})
-        return [fold.split(y) for y in outputs.values()], [at] * len(outputs)
+            for _ in range(mapped.mapped_axes):
+                function = mapping.vmap_over(function, 0)
+            found = function(arrays)
+        return [found[name] for name in sorted(found)], [0] * len(found)
 
     def _lower(self, ctx: Any, *args: Any, names: Any, call: Call, on_cuda: bool) -> Any:
         on_cuda |= bool(dict(call.overrides).get("handlers_on_any_platform"))
@@ -172,18 +190,16 @@ class Primitive:
         if failure:
             _warn_once(failure)
         explicit = any(any(aval.sharding.spec) for aval in ctx.avals_in)
-        launcher = Launcher(
-            1 if explicit else _device_count(ctx), call.overrides, call.require_cuda
-        )
+        devices = int(dict(call.overrides).get("as_devices", 1 if explicit else _device_count(ctx)))
 
-        def one_group(arrays: Arrays) -> Arrays:
+        def one_group(arrays: Arrays, groups: int) -> Arrays:
             if on_cuda and not failure and not call.use_reference:
+                launcher = Launcher(devices, groups, call.overrides, call.require_cuda)
                 return self._cuda(call, launcher, arrays)
             return self._reference(call, arrays)
 
         def function(*args: jax.Array) -> list[jax.Array]:
-            arrays = dict(zip(names, args, strict=True))
-            outputs = self._run(one_group, call, arrays)
-            return [outputs[name] for name in self.results(call, arrays)]
+            outputs = self._run(one_group, call, dict(zip(names, args, strict=True)), devices)
+            return [outputs[name] for name in sorted(outputs)]
 
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)

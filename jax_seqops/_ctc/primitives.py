@@ -12,6 +12,7 @@ from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._ctc import reference
 from jax_seqops._ctc.reference import Config
+from jax_seqops._ctc.shared_logits import on_own_classes
 
 _OPERANDS = ("x", "labels", "frames", "counts")
 _SAVED = ("normalisers", "alpha", "beta", "total")
@@ -91,7 +92,13 @@ loss_op = Op(
     forward=_forward,
     backward=_backward,
     saved=_saved,
+    for_shared_x=on_own_classes,
 )
 align_op = Op(
-    "ctc_align", shared=(), results=_align_results, reference=reference.align, forward=_align
+    "ctc_align",
+    shared=(),
+    results=_align_results,
+    reference=reference.align,
+    forward=_align,
+    for_shared_x=on_own_classes,
 )

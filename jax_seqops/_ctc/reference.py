@@ -24,21 +24,21 @@ class Config:
 
 
 @jax.custom_jvp
-def _gather(x: jax.Array, classes: jax.Array) -> jax.Array:
+def gather(x: jax.Array, classes: jax.Array) -> jax.Array:
     """`x[b, t, classes[b, j]]`."""
     return jnp.take_along_axis(x, classes[:, None], axis=2, mode="clip")
 
 
-@_gather.defjvp
+@gather.defjvp
 def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     # A gather's own gradient is a scatter, whose atomic sums differ from run to run on a GPU.
     x, classes = primals
     picks = jax.nn.one_hot(classes, x.shape[2], dtype=x.dtype)
     tangent = jnp.einsum("btv,bjv->btj", tangents[0], picks, precision=lax.Precision.HIGHEST)
-    return _gather(x, classes), tangent
+    return gather(x, classes), tangent
 
 
-def _log_softmax(x: jax.Array) -> jax.Array:
+def log_softmax(x: jax.Array) -> jax.Array:
     """Leaves a frame of nothing but -inf as it is."""
     largest = lax.stop_gradient(x.max(-1, keepdims=True))
     shifted = x - jnp.where(largest == -jnp.inf, 0, largest)
@@ -58,7 +58,7 @@ class _Lattice:
         self.has_blank = numerics.within(counts + 1, pairs)
         self.classes = jnp.where(self.has_label, numerics.pad_axis(labels, 1, pairs), config.blank)
         self.may_skip = self.classes != jnp.roll(self.classes, 1, axis=1)
-        emissions = _gather(_log_softmax(x) if config.apply_softmax else x, self.classes)
+        emissions = gather(log_softmax(x) if config.apply_softmax else x, self.classes)
         # The last pair never has a label, so its class is the blank.
         emissions = emissions.swapaxes(0, 1)
         self.steps = (
@@ -91,6 +91,11 @@ def _floor(x: jax.Array, possible: jax.Array | bool = True) -> jax.Array:
     return jnp.where((x < _FLOOR) | jnp.logical_not(possible), _FLOOR, x)
 
 
+def at_least_zero(cost: jax.Array) -> jax.Array:
+    """Rounding can take a certain label's cost below zero. The gradient is left as it is."""
+    return cost - lax.stop_gradient(jnp.minimum(cost, 0))
+
+
 def loss(
     config: Config, *, x: jax.Array, labels: jax.Array, frames: jax.Array, counts: jax.Array
 ) -> Arrays:
@@ -111,7 +116,7 @@ def loss(
     (blank, label), shifts = lax.scan(step, lattice.start(_FLOOR), lattice.steps)
     cost = 0 - (lattice.at_end(_log_add(blank, lattice.before(label, _FLOOR))) + shifts.sum(0))
     if config.apply_softmax:
-        cost -= lax.stop_gradient(jnp.minimum(cost, 0))
+        cost = at_least_zero(cost)
     return {"loss": jnp.where(cost > -_FLOOR / 2, jnp.inf, cost)}
 
 

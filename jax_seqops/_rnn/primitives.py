@@ -1,6 +1,9 @@
 """The recurrent layer as an op. The kernels run the recurrence; XLA runs the large products.
 
-The kernels need H to be a multiple of 8, so other sizes are padded with units that stay zero.
+The kernels need H to be 1, 2, 4 or a multiple of 8, so other sizes are padded with units that
+nothing reads. The weights into them repeat the last real unit's, since zeros would make NaN of an
+infinite input.
+
 In their sequences a unit's gates lie together, so `w_ih`'s columns are reordered to match.
 """
 
@@ -11,15 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_seqops._core import extension, numerics
-from jax_seqops._core.ffi import Attributes, Launcher, Shared
+from jax_seqops._core.ffi import Attributes, Launcher, Shared, Workspace
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn import reference
 from jax_seqops._rnn.products import Products
 from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES
-
-_UNIT_MULTIPLE = 8
 
 
 class _Layer:
@@ -32,12 +33,14 @@ class _Layer:
         self.gates = len(GATES[config.cell])
         self.directions, self.outputs, width = operands["w_hh"].shape
         self.hidden = width // self.gates
-        self.units = numerics.round_up(self.hidden, _UNIT_MULTIPLE)
+        self.units = numerics.round_up(self.hidden, min(2 ** (self.hidden - 1).bit_length(), 8))
 
-    def pad(self, x: jax.Array) -> jax.Array:
+    def pad(self, x: jax.Array, mode: str = "constant") -> jax.Array:
         """Pads the last axis, which holds H units for each of some gates."""
         count = x.shape[-1] // self.hidden
-        x = numerics.pad_axis(x.reshape(*x.shape[:-1], count, self.hidden), -1, self.units)
+        x = x.reshape(*x.shape[:-1], count, self.hidden)
+        if self.units > self.hidden:
+            x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, self.units - self.hidden)], mode)
         return x.reshape(*x.shape[:-2], count * self.units)
 
     def trim(self, x: jax.Array) -> jax.Array:
@@ -57,7 +60,7 @@ class _Layer:
 
     def by_unit(self, x: jax.Array) -> jax.Array:
         """Pads the last axis, and reorders it from `[n, H]` to `[H, n]`."""
-        x = self.pad(x).reshape(*x.shape[:-1], self.gates, self.units)
+        x = self.pad(x, "edge").reshape(*x.shape[:-1], self.gates, self.units)
         return jax.lax.collapse(x.swapaxes(-1, -2), x.ndim - 2)
 
     def by_gate(self, x: jax.Array) -> jax.Array:
@@ -72,7 +75,8 @@ class _Layer:
         return jax.lax.optimization_barrier(jax.lax.collapse(w, 1))
 
     def w_hh(self) -> jax.Array:
-        return numerics.pad_axis(self.pad(self.operands["w_hh"]), 1, self.units).astype(self.dtype)
+        w = self.pad(self.operands["w_hh"], "edge")
+        return numerics.pad_axis(w, 1, self.units).astype(self.dtype)
 
     def bias(self) -> jax.Array | None:
         """The two biases summed. A GRU keeps its candidate's hidden bias apart, as a fourth."""
@@ -106,13 +110,18 @@ class _Layer:
             "cell_clip": float(config.cell_clip or "inf"),
             "reverse": config.reverse,
             "exact": config.exact,
+            "padding_units": self.units - self.hidden,
         }
 
-    def workspace(self, rows: int) -> int:
-        per_row, per_row_capped, cap, fixed = extension.kernels().rnn_workspace_terms(
-            self.gates, self.units, self.directions, self.dtype.itemsize
+    def workspace(self, backward: bool) -> Workspace:
+        size = self.dtype.itemsize
+        terms = extension.kernels().rnn_workspace_terms(
+            self.gates, self.units, self.directions, size, backward
         )
-        return fixed + per_row * rows + per_row_capped * jax.core.min_dim(rows, cap)
+        return Workspace(
+            lambda rows: sum(each * jax.core.min_dim(rows, most) for each, most in terms),
+            least_bytes=self.directions * self.gates * self.units**2 * size,
+        )
 
     def sequence(self, count: int = 1) -> Result:
         return Result((self.steps, self.directions, count * self.units), self.dtype)
@@ -161,7 +170,7 @@ def _forward(
         [layer.sequence(), *layer.states(), *map(wanted.get, ("gates", "seen", "extra"))],
         layer.attributes(),
         in_place={0: 3} if save else {},
-        workspace=layer.workspace,
+        workspace=layer.workspace(backward=False),
     )
     results = {"y": y, "h": h, "c": c}
     saved = {"gates": gates, "seen": seen, "extra": extra}
@@ -202,7 +211,7 @@ def _backward(
         [layer.sequence(layer.gates), layer.sequence() if gru else None, biases, *layer.states()],
         layer.attributes(),
         in_place={0: 0, 5: 1} if gru else {0: 0},
-        workspace=layer.workspace,
+        workspace=layer.workspace(backward=True),
     )
     products = layer.products(launch)
     hidden_side = functools.partial(
@@ -235,4 +244,6 @@ layer_op = Op(
     saved=_saved,
     # One step is two products and a fusion, and would not repay loading the weights on chip.
     too_small=lambda shape: shape[1] == 1,
+    # The kernels read only its product with each group's weights.
+    groups_copy_x=False,
 )

@@ -16,7 +16,6 @@ constexpr int64_t kAmpleWorkspace = int64_t(1) << 30;
 Problem problem_for(const Shape& s, int64_t workspace_bytes, Buffers& buffers) {
   const bool lstm = s.cell == CellKind::kLstm, gru = s.cell == CellKind::kGru;
   const int64_t rows = s.groups * s.rows, states = rows * s.directions * s.units;
-  const int biases = s.gates() + gru;
   const auto sequence = [&](int count) {
     return count ? buffers.elements(s.format, states * s.steps * count) : nullptr;
   };
@@ -24,14 +23,14 @@ Problem problem_for(const Shape& s, int64_t workspace_bytes, Buffers& buffers) {
   Problem p{s};
   p.options = {false, INFINITY};
   p.weights = buffers.elements(s.format, s.layers() * s.units * s.units * s.gates());
-  p.bias = buffers.zeros<float>(s.layers() * biases * s.units);
+  p.bias = buffers.zeros<float>(s.layers() * s.biases() * s.units);
   p.lengths = buffers.wild_lengths(rows, s.steps);
   p.resets = buffers.repeated<uint8_t>(rows * s.steps, {0, 0, 1, 0, 0});
   p.gates_in = p.gates_out = sequence(s.gates());
   p.extra_in = p.extra_out = sequence(lstm || gru);
   p.seen = sequence(!s.backward || gru), p.y = sequence(1);
   p.h_in = state(true), p.h_out = state(true), p.c_in = state(lstm), p.c_out = state(lstm);
-  if (s.backward) p.bias_gradient = buffers.zeros<float>(states * biases);
+  if (s.backward) p.bias_gradient = buffers.zeros<float>(states * s.biases());
   p.workspace = buffers.zeros<char>(workspace_bytes), p.workspace_bytes = workspace_bytes;
   return p;
 }
@@ -63,6 +62,11 @@ void resident_cells(Format format) {
       // So few units that a block has room for many tiles.
       run_new_plans({cell, format, backward, 1, 23, 4, 1, 16}, seen,
                     [](const Plan& plan) { return -plan.strand - 8 * (plan.tiles > 2); });
+      // Fewer units than a block owns.
+      for (const int units : {1, 2, 4}) {
+        run_new_plans({cell, format, backward, 1, 11, 4, 2, units}, seen,
+                      [&](const Plan& plan) { return 8 * units + plan.strand; });
+      }
     }
   }
 }
