@@ -1,7 +1,8 @@
 """Compares random problems with float64: `python tests/stress.py --cases 1000 --log FILE`.
 
 A case is fixed by its seed. Sizes crowd around the kernels' boundaries, and padding, results and
-workspaces start as NaN. Seeds that the log shows as passed are not run again.
+workspaces start as NaN. Some cases are too large to run, and only their scratch memory is checked.
+Seeds that the log shows as passed are not run again.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import conftest
 import jax
+import memory_cases
 import numpy as np
 import oracle
 from rnn_cases import CELLS, check_layer, with_nan_padding
@@ -49,13 +51,15 @@ class Draw:
 
 def recurrent(draw, implementation, large):
     cell, both = draw.one("cell", *CELLS), draw.one("bidirectional", False, True)
-    hidden = draw.near("hidden", 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
+    hidden = draw.near("hidden", 3, 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
     batch = draw.near("batch", 2, 4, 8, 16, *[64, 128, 132] * (large and hidden < 300))
     init = {"bidirectional": both, "skip_input": draw.one("skip", cell != "relu", False, False)}
     if cell == "lstm":
         init["proj_size"] = draw.one("projection", 0, 0, 0, hidden // 2 + 4)
     call = {"reverse": not both and draw.one("reverse", False, True)}
-    home = draw.one("home", "", "", "streamed", *["grid", "cluster"] * (16 < hidden < 300))
+    home = draw.one(
+        "home", "", "", *["streamed"] * (hidden > 4), *["grid", "cluster"] * (16 < hidden < 300)
+    )
     inputs = hidden if init["skip_input"] else draw.near("inputs", 8, 32)
     format, steps = draw.one("format", *FORMATS), draw.near("steps", 2, 4, 8, 12)
     masks = draw.one("masks", False, True)
@@ -169,7 +173,31 @@ def dropout(draw, implementation, large):
     assert_equal(*jax.jit(both)(x))
 
 
-OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout]
+def memory(draw, implementation, large):
+    dtype = FORMATS[draw.one("format", "float32", "bfloat16")][0]
+    kind = draw.one("kind", "rows", "layers", "filter", "filters", "label sets", "masks")
+    if kind in ("rows", "layers"):
+        cell, steps = draw.one("cell", "lstm", "gru", "rnn"), draw.one("steps", 2, 4, 30)
+        hidden = draw.one("hidden", 1, 2, 3, 5, 8, 9, 16, 40, 128)
+        many = 2**23 // (hidden * (steps if kind == "rows" else steps + hidden))
+        batch, members = (many, 0) if kind == "rows" else (1, many // 8)
+        problem = memory_cases.recurrent(cell, batch, steps, hidden, hidden, members, dtype)
+    elif kind in ("filter", "filters"):
+        groups, taps = draw.one("groups", 1, 1, 4), draw.one("taps", 3, 31, 511, 1025)
+        inputs, outputs = (groups * draw.one(side, 1, 2, 3, 30) for side in ("near", "far"))
+        members, batch = 16 * (kind == "filters"), draw.one("batch", 1, 16)
+        steps = max(2**24 // (batch * max(inputs, outputs) * max(members // 4, 1)), 2048)
+        sizes = batch, steps, inputs, outputs, taps, groups, members
+        problem = memory_cases.convolution(*sizes, dtype)
+    elif kind == "label sets":
+        sizes = draw.one("sets", 16, 256), 500, draw.one("classes", 30, 5000)
+        problem = memory_cases.label_sets(*sizes, draw.one("labels", 5, 100), dtype)
+    else:
+        problem = memory_cases.dropout_samples(draw.one("samples", 4, 64), 2**22, dtype)
+    memory_cases.check_scratch(problem, draw.one("train", False, True), implementation)
+
+
+OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout, memory]
 
 
 def run_case(seed, implementation="cuda", large=True):

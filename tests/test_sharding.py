@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import pathlib
 import re
 import socket
@@ -104,12 +105,9 @@ def test_each_custom_call_sees_only_its_share(cpu_handlers, name, style):
 
 
 def launch_scale(launch, a, b, w):
-    return launch(
-        "scale",
-        [a, b, Shared(w)],
-        [Result(w.shape, w.dtype), Result(w.shape, w.dtype, shared=True)],
-        {},
-    )
+    total = None if b is None else Result(w.shape, w.dtype, shared=True)
+    operands = [a, a if b is None else b, Shared(w)]
+    return launch("scale", operands, [Result(w.shape, w.dtype), total], {})
 
 
 SCALE = Op(
@@ -117,7 +115,7 @@ SCALE = Op(
     shared=("w",),
     results=lambda _, shapes: {"y": Result(shapes["w"].shape, shapes["w"].dtype)},
     reference=lambda _, x, w: {"y": x * w[None]},
-    forward=lambda _, launch, o, save: ({"y": launch_scale(launch, o["x"], o["x"], o["w"])[0]}, {}),
+    forward=lambda _, launch, o, save: ({"y": launch_scale(launch, o["x"], None, o["w"])[0]}, {}),
     backward=lambda _, launch, o, saved, d: dict(
         zip("xw", launch_scale(launch, d["y"], o["x"], o["w"]), strict=True)
     ),
@@ -139,6 +137,117 @@ def test_a_partitioned_handler_computes_the_whole(cpu_handlers, style, members):
         compiled, args = sharded_step(style, loss("cuda"), *args)
         assert_close(compiled(*args), expected, 1e-5)
     assert_nothing_is_gathered(compiled)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "slices, spec",
+    [(3, jax.P(None, "data")), (4, jax.P(None, "data")), (4, jax.P("data"))],
+    ids=str,
+)
+def test_vmap_over_data_gathers_nothing(cpu_handlers, name, style, slices, spec):
+    weights, *rows = CASES[name].arguments(batch=slices * 8)
+    rows = [array.reshape(slices, 8, *array.shape[1:]) for array in rows]
+
+    def compile_step():
+        loss = jax.vmap(CASES[name].loss(None), (None, 0, 0))
+        return jax.jit(step_of(lambda *a: loss(*a).sum())).lower(*args).compile()
+
+    args = weights, *rows
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(compile_step()(*args))
+    with mesh_of(style):
+        args = jax.device_put(weights, jax.P()), *jax.device_put(rows, spec)
+        compiled = compile_step()
+        assert_close(compiled(*args), expected, 3e-5)
+        assert_nothing_is_gathered(compiled)
+        with override(handlers_on_any_platform=True):
+            assert_nothing_is_gathered(compile_step())
+
+
+@pytest.mark.parametrize(
+    "function, kernel, options",
+    [
+        (so.conv1d, (5, 32, 6), {"stride": 3, "dilation": 2, "padding": (9, 1), "groups": 2}),
+        (so.conv_transpose1d, (4, 3, 64), {"stride": 2, "padding": 5, "groups": 2}),
+        (so.conv1d, (3, 64, 256), {}),
+    ],
+    ids=["strided", "transposed", "wide"],
+)
+@pytest.mark.parametrize("members", [False, True])
+def test_no_convolution_gathers_under_vmap(cpu_handlers, members, function, kernel, options):
+    def loss(kernel, x):
+        layers = jax.vmap(functools.partial(function, **options), (0, 0 if members else None))
+        return jnp.sin(layers(x, kernel)).sum()
+
+    args = normal(0, *[2] * members, *kernel, scale=0.1), normal(1, 2, 4, 12, 64)
+    expected = on_one_device(step_of(loss), *args)
+    with mesh_of("auto"):
+        args = jax.device_put(args, (jax.P(), jax.P(None, "data")))
+        compiled = jax.jit(step_of(loss)).lower(*args).compile()
+        assert_close(compiled(*args), expected, 3e-5)
+        assert_nothing_is_gathered(compiled)
+        with override(handlers_on_any_platform=True):
+            assert_nothing_is_gathered(jax.jit(step_of(loss)).lower(*args).compile())
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize("sharded", [(0,), (1,), (2,), (3,), (0, 2), (3, 1), (2, 3)], ids=str)
+def test_any_axes_of_nested_vmaps_may_be_sharded(cpu_handlers, style, sharded):
+    def loss(implementation):
+        def one(w, x):
+            return jnp.sin(SCALE(None, implementation, x=x, w=w)["y"]).sum()
+
+        nested = jax.vmap(jax.vmap(jax.vmap(one, (None, 0))), (None, 0))
+        return lambda w, x: nested(w, x).sum()
+
+    args = normal(0, 2, 5), normal(1, 4, 2, 6, 4, 5)
+    expected = on_one_device(step_of(loss("xla")), *args)
+    spec = [dict(zip(sharded, ("data", "model"), strict=False)).get(axis) for axis in range(4)]
+    with mesh_of(style, (2, 2), ("data", "model")), override(handlers_on_any_platform=True):
+        args = jax.device_put(args, (jax.P(spec[1]), jax.P(*spec)))
+        compiled = jax.jit(step_of(loss("cuda"))).lower(*args).compile()
+        assert_close(compiled(*args), expected, 1e-5)
+    assert_nothing_is_gathered(compiled)
+
+
+def test_a_device_has_one_problem_and_one_copy_of_the_weights(cpu_handlers):
+    with mesh_of("auto", (2, 2), ("data", "model")), override(handlers_on_any_platform=True):
+        case = CASES["gru"]
+        compiled, _ = sharded_step("auto", case.loss(None), *case.arguments(batch=28))
+    assert_nothing_is_gathered(compiled)
+    calls = [line for line in compiled.as_text().splitlines() if 'target="jax_seqops' in line]
+    assert len(calls) == 2
+    for call in calls:
+        gates, w_hh = re.findall(r"f32\[([\d,]+)\]", call.split("operand_layout_constraints")[1])[
+            :2
+        ]
+        assert (gates, w_hh) == ("1,2,7,6,1,24", str(8 * 24))
+        assert "group_axes = 1 " in call and "part_axes = 1 " in call
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_join_the_parts_of_a_batch(name):
+    case = CASES[name]
+    members = jax.tree.map(lambda *w: np.stack(w), *(case.make_weights(seed) for seed in (0, 1)))
+    _, *rows = case.arguments(batch=6 * 8)
+    rows = [array.reshape(6, 8, *array.shape[1:]) for array in rows]
+
+    def steps(implementation):
+        def one(weights, *rows):
+            return jax.vmap(case.loss(implementation), (None, 0, 0))(weights, *rows).sum()
+
+        def ensemble(*args):
+            return jax.vmap(one, (0, None, None))(*args).sum()
+
+        first = jax.tree.map(lambda w: w[0], members)
+        return step_of(one)(first, *rows), step_of(ensemble)(members, *rows)
+
+    with override(as_devices=4):
+        found = jax.jit(lambda: steps("cuda"))()
+    assert_close(found, jax.jit(lambda: steps("xla"))(), 3e-5)
 
 
 @pytest.mark.parametrize("style", STYLES[:2])
