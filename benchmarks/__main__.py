@@ -22,7 +22,7 @@ os.environ["XLA_FLAGS"] = (
 import jax
 
 from benchmarks import convolution, ctc, model, recurrent, tables, timing
-from benchmarks.contenders import DTYPES, OURS, Data, Jitted, release_torch_memory
+from benchmarks.contenders import DTYPES, OURS, Contender, Data, release_torch_memory
 from benchmarks.measure import Trial
 
 SUITES: dict[str, Sequence[Any]] = {
@@ -92,14 +92,14 @@ def select(arguments: argparse.Namespace, done: dict[str, Any]) -> list[Trial]:
 def compiled(trials: list[Trial]) -> Iterator[Trial]:
     """Compiles enough of `trials` at a time to fill all cores, and none while one is timed."""
 
-    def compile_in_turn(chain: list[Jitted], data: Data) -> None:
+    def compile_in_turn(chain: list[Contender], data: Data) -> None:
         for contender in chain:
             contender.compile(data)
 
     cores = os.cpu_count() or 1
     while trials:
         batch = [trials.pop(0)]
-        while trials and sum(len(trial.to_compile()) for trial in batch) < 2 * cores:
+        while trials and sum(len(trial.to_compile()) for trial in batch) < 8 * cores:
             batch.append(trials.pop(0))
         with ThreadPoolExecutor(cores) as pool:
             list(pool.map(Trial.load, batch))

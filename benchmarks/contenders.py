@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -42,11 +43,15 @@ class Ready:
     """The output, then in training the gradients of x and any weights, in our layout."""
     peak_bytes: int | None
     """Of results and scratch space, without the inputs."""
-    profiled: bool = True
+    span_ms: Callable[[], float] | None = None
+    """Stands in for the profiler, which may lose the CUDA context on one of PyTorch's graphs."""
 
 
 class Contender(Protocol):
     label: Label
+
+    def compile(self, data: Data) -> None:
+        """Runs beside the other contenders' `compile`, and never beside a timing."""
 
     def ready(self, data: Data) -> Ready: ...
 
@@ -159,6 +164,32 @@ def to_torch(array: jax.Array, dtype: str) -> Any:
     return torch().from_dlpack(array).to(getattr(torch(), dtype), copy=True)
 
 
+def captured(function: Callable[[], Any], stream: Any, pool: Any = None) -> tuple[Any, Any]:
+    """`function` as a CUDA graph, and its results. It must have run on `stream` before."""
+    graph = torch().cuda.CUDAGraph()
+    with torch().cuda.stream(stream):
+        # By default a CUDA call on one of JAX's threads would fail, and end the capture.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
+
+
+def _graph_span_ms(graph: Any) -> float:
+    """By events. The GPU spins first, so that it has the whole graph before it starts on it."""
+    cuda, spans = torch().cuda, []
+    start, end = (cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(5):
+        cuda._sleep(2_000_000)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        spans.append(start.elapsed_time(end))
+    return statistics.median(spans)
+
+
 @dataclasses.dataclass
 class Torch:
     """`build(weights)` gives a PyTorch function of x, and the tensors that it trains."""
@@ -166,10 +197,13 @@ class Torch:
     label: Label
     build: Callable[[Any], tuple[Callable[[Any], Any], list[Any]]]
     swap: tuple[int, int] | None = None
-    graph: bool = False
-    """Never profiled, as that may lose the CUDA context. Eager runs the same kernels."""
+    graph: bool = True
     contiguous: bool = True
     """False keeps our order in memory under the swapped axes."""
+    prepare: Callable[[], None] = lambda: None
+
+    def compile(self, data: Data) -> None:
+        self.prepare()
 
     def ready(self, data: Data) -> Ready:
         t, train = torch(), self.label.mode == "train"
@@ -196,24 +230,18 @@ class Torch:
             before = t.cuda.memory_allocated()
             step()
         t.cuda.synchronize()
-        peak, call = t.cuda.max_memory_allocated() - before, step
+        peak, call, span = t.cuda.max_memory_allocated() - before, step, None
         if self.graph:
-            graph = t.cuda.CUDAGraph()
-            with t.cuda.stream(stream):
-                # By default a CUDA call on one of JAX's threads would fail, and end the capture.
-                graph.capture_begin(capture_error_mode="relaxed")
-                try:
-                    captured = step()
-                finally:
-                    graph.capture_end()
+            graph, outputs = captured(step, stream)
+            span = functools.partial(_graph_span_ms, graph)
 
             def call(inputs: Any = step) -> list[Any]:  # `step` keeps the graph's inputs alive
                 graph.replay()
-                return captured
+                return outputs
 
         def results() -> list[jax.Array]:
             tensors = [swap(tensor.detach()).contiguous() for tensor in call()[:2]]
             t.cuda.synchronize()
             return [jnp.from_dlpack(tensor) for tensor in tensors]
 
-        return Ready(call, lambda _: t.cuda.synchronize(), results, peak, profiled=not self.graph)
+        return Ready(call, lambda _: t.cuda.synchronize(), results, peak, span)

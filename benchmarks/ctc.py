@@ -77,8 +77,9 @@ class Ctc:
             return
         yield Jitted(Label("optax", "", dtype, mode), self._optax)
         for library in ("torch", "cudnn")[: 1 + (self.width < 256)]:
+            # No graph can hold this loss, which copies its lengths from the host.
             build = functools.partial(self._torch, library == "cudnn")
-            yield Torch(Label(library, "", dtype, mode), build, (0, 1))
+            yield Torch(Label(library, "", dtype, mode), build, (0, 1), graph=False)
 
 
 CASES = [

@@ -17,15 +17,18 @@ from benchmarks.tables import Row
 # Of gradients, as documented. A peer only has to show that it computes the same thing.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 5e-3, "float32": 5e-3}
 _PEER_TOLERANCE = 0.25
-# Below this, the host's time to launch a call hides the GPU's.
-_LEAST_WALL_MS = 0.5
+# Below this, the host's time to launch a call may hide the GPU's, which is then measured too.
+_SHORT_MS = 0.5
 # The reference's speed does not matter.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @jax.jit
 def _error(found: jax.Array, expected: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.sum((found.astype(expected.dtype) - expected) ** 2) / jnp.sum(expected**2))
+    """The larger of the two errors that docs/conventions.md bounds, on the scale of the first."""
+    error = found.astype(expected.dtype) - expected
+    overall = jnp.sqrt(jnp.sum(error**2) / jnp.sum(expected**2))
+    return jnp.maximum(overall, abs(error).max() / abs(expected).max() / 2)
 
 
 def _checked(contender: Contender, data: Data, expected: Any) -> tuple[Row, Ready | None]:
@@ -41,7 +44,8 @@ def _checked(contender: Contender, data: Data, expected: Any) -> tuple[Row, Read
             ):
                 raise ValueError(f"wrong result, with a relative error of {row['error']:.2g}")
     except (RuntimeError, ValueError) as error:
-        print(f"{label}: {error}", file=sys.stderr)
+        if "NOT_SUPPORTED" not in str(error):  # as most of cuDNN's algorithms say of most shapes
+            print(f"{label}: {error}", file=sys.stderr)
         return row | {"failure": str(error).splitlines()[0]}, None
     return row | {"peak_bytes": ready.peak_bytes}, ready
 
@@ -71,29 +75,40 @@ class Trial:
         shape = self.case.describe() if hasattr(self.case, "describe") else ""
         return {"shape": shape} | {name: getattr(self.case, name)() for name in names}
 
-    def to_compile(self) -> list[list[Jitted]]:
+    def to_compile(self) -> list[list[Contender]]:
         """In chains whose members share their products, so that XLA tunes each only once."""
-        chains: dict[tuple[str, str], list[Jitted]] = {}
+        chains: dict[tuple[str, str], list[Contender]] = {}
         for contender in [*self.contenders, *filter(None, [self.reference])]:
-            if isinstance(contender, Jitted):
-                label = contender.label
-                chains.setdefault((label.library, label.dtype), []).append(contender)
+            label = contender.label
+            chains.setdefault((label.library, label.dtype), []).append(contender)
         return list(chains.values())
 
     def _profile(self, timed: list[tuple[Row, Ready]], show_kernels: bool) -> None:
-        ours = [row["wall_ms"] for row, _ in timed if row["library"] == OURS]
-        by_gpu = self.suite == "ctc" or min(ours, default=_LEAST_WALL_MS) < _LEAST_WALL_MS
-        profiled = [
-            (row, ready)
-            for row, ready in timed
-            if ready.profiled and (by_gpu or (show_kernels and row["library"] == OURS))
-        ]
-        summaries = timing.gpu_ms([ready for _, ready in profiled]) if profiled else []
-        for (row, _), (busy, kernels) in zip(profiled, summaries, strict=True):
-            if by_gpu:
-                row["gpu_ms"] = busy
+        ours = [(row, ready) for row, ready in timed if row["library"] == OURS]
+        short = any(row["wall_ms"] < _SHORT_MS for row, _ in ours)
+        chosen = ours if short or show_kernels else []
+        if short:
+            # A peer far behind the others of its dtype would only fill the profile.
+            peers = [(row, ready) for row, ready in timed if row["library"] != OURS]
+            chosen = ours + [
+                (row, ready)
+                for row, ready in peers
+                if all(
+                    row["wall_ms"] < 5 * r["wall_ms"]
+                    for r, _ in peers
+                    if r["dtype"] == row["dtype"]
+                )
+            ]
+        profiled = [(row, ready) for row, ready in chosen if not ready.span_ms]
+        summaries = timing.profile([ready for _, ready in profiled]) if profiled else []
+        for (row, _), (span, kernels) in zip(profiled, summaries, strict=True):
+            if short:
+                row["span_ms"] = span
             if show_kernels and row["library"] == OURS:
                 row["kernels"] = kernels
+        for row, ready in chosen:
+            if ready.span_ms:
+                row["span_ms"] = ready.span_ms()
 
     def run(self, show_kernels: bool) -> list[Row]:
         """One row per contender."""

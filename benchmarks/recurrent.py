@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 import jax_seqops as so
-from benchmarks.contenders import DTYPES, OURS, Contender, Data, Jitted, Label, Torch, normal, torch
+from benchmarks import cudnn
+from benchmarks.contenders import DTYPES, OURS, Contender, Data, Jitted, Label, Torch, normal
 from jax_seqops._core.overrides import override
 
 
@@ -49,18 +50,23 @@ def _scan(x: jax.Array, params: Any, unroll: int) -> jax.Array:
     return x
 
 
+def flax_cell(layer: so.RNNWeights, direction: int = 0) -> dict[str, Any]:
+    """An LSTM's weights as the parameters of a Linen cell."""
+    weights = {}
+    for name in "ifgo":
+        gate = jax.tree.map(lambda w: w[direction], layer.gate(name))
+        weights[f"i{name}"] = {"kernel": gate.w_ih}
+        weights[f"h{name}"] = {"kernel": gate.w_hh, "bias": gate.b_ih + gate.b_hh}
+    return weights
+
+
 def _flax_step(x: jax.Array, params: Any) -> jax.Array:
     """One step of Flax's LSTM cell. The state is the input, so that XLA cannot fold it away."""
     from flax import linen
 
     (layer,) = params
-    weights = {}
-    for name in "ifgo":
-        gate = jax.tree.map(lambda w: w[0], layer.gate(name))
-        weights[f"i{name}"] = {"kernel": gate.w_ih}
-        weights[f"h{name}"] = {"kernel": gate.w_hh, "bias": gate.b_ih + gate.b_hh}
     cell = linen.OptimizedLSTMCell(layer.hidden_size)
-    outputs: Any = cell.apply({"params": weights}, (x[:, 0], x[:, 0]), x[:, 0])
+    outputs: Any = cell.apply({"params": flax_cell(layer)}, (x[:, 0], x[:, 0]), x[:, 0])
     return outputs[1][:, None]
 
 
@@ -133,28 +139,23 @@ class Recurrent:
     def reference(self) -> Callable:
         return self._wrap(functools.partial(self._ours, implementation="xla"), "highest")
 
-    def _cudnn(self, dtype: str, params: Any) -> tuple[Callable, list[Any]]:
-        t = torch()
-        options = {"proj_size": self.projection} if self.projection else {}
-        module = getattr(t.nn, self.cell.upper())(
-            self.inputs,
-            self.hidden,
-            self.layers,
-            bidirectional=self.bidirectional,
-            device="cuda",
-            dtype=getattr(t, dtype),
-            **options,
+    def _cudnn(self, label: Label) -> Torch:
+        sizes = self.layers, self.steps, self.batch, self.inputs, self.hidden
+        stack = cudnn.Stack(
+            label.variant, label.dtype, self.cell, *sizes, 1 + self.bidirectional, self.projection
         )
-        module.load_state_dict({k: t.tensor(v) for k, v in so.interop.to_torch(params).items()})
-        module.flatten_parameters()
-        return lambda x: module.train(t.is_grad_enabled())(x)[0], list(module.parameters())
+
+        def build(params: Any) -> tuple[Callable, list[Any]]:
+            function, weights = stack.function(), stack.pack(params)
+            return lambda x: function(x, weights), [weights]
+
+        return Torch(label, build, (0, 1), prepare=stack.compile)
 
     def contenders(self, dtype: str, mode: str) -> Iterator[Contender]:
         swap = (-3, -2)
         if "cudnn" in self.peers:
-            for variant in ("eager", "graph"):
-                build = functools.partial(self._cudnn, dtype)
-                yield Torch(Label("cudnn", variant, dtype, mode), build, swap, variant == "graph")
+            for algorithm in cudnn.ALGORITHMS:
+                yield self._cudnn(Label("cudnn", algorithm, dtype, mode))
         if dtype not in self.dtypes:
             return
         ours = self._wrap(functools.partial(self._ours, time_major=self.time_major), self.precision)
@@ -179,6 +180,11 @@ MAIN = [
     Recurrent("wide", "lstm", 1, 1024, 16, 768, 768),
     Recurrent("lm", "lstm", 2, 128, 64, 1024, 1024),
     Recurrent("huge", "lstm", 1, 128, 256, 2048, 2048),
+    Recurrent("embed", "lstm", 3, 100, 512, 80, 256),
+    Recurrent("separate", "lstm", 1, 200, 800, 128, 128, bidirectional=True),
+    Recurrent("agents", "gru", 1, 32, 8192, 64, 128),
+    Recurrent("audio", "lstm", 1, 4096, 32, 1, 40),
+    Recurrent("words", "lstm", 3, 80, 64, 512, 1200),
 ]
 
 
@@ -196,7 +202,6 @@ def _size(hidden: int, batch: int) -> Recurrent:
         batch,
         hidden,
         hidden,
-        peers=("scan",),
         dtypes=DTYPES[:1],
     )
 

@@ -33,7 +33,7 @@ def _suite(results: Results, suite: str) -> Results:
 
 
 def _ratio(found: Match | None) -> str:
-    return f"{found.ratio:.2f}" if found and found.peers else ""
+    return found.ratio_cell() if found and found.peers else ""
 
 
 def _memory(found: Match | None) -> str:
@@ -49,7 +49,7 @@ def _compile_time(found: Match | None) -> str:
 def _share(case: dict[str, Any], forward: Match | None) -> str:
     if not forward or "least_bytes" not in case:
         return ""
-    seconds = milliseconds(forward.ours) / 1e3
+    seconds = forward.ours.get("span_ms", milliseconds(forward.ours)) / 1e3
     shares = {
         kind: case[f"least_{kind}"] / case[f"{kind}_per_second"] / seconds
         for kind in ("bytes", "flops")
@@ -128,9 +128,10 @@ def _headline(results: Results) -> str:
         f"On an {cards(results.values())}, recurrent layers in bfloat16 train "
         f"{chart.label(statistics.geometric_mean(ratios))} times as fast as the best of cuDNN and "
         f"`lax.scan`: the geometric mean over {len(ratios)} shapes, which range from "
-        f"{chart.label(min(ratios))} to {chart.label(max(ratios))}. Against Flax with optax, a "
-        f"whole speech recogniser trains {train('model/recogniser')}. Against the best of "
-        f"PyTorch, cuDNN and optax, CTC on characters is {train('ctc/chars')}. "
+        f"{chart.label(min(ratios))} to {chart.label(max(ratios))}. A whole speech recogniser "
+        f"trains {train('model/recogniser')} as the best of PyTorch with cuDNN and Flax with "
+        "optax. "
+        f"CTC on characters is {train('ctc/chars')} as the best of PyTorch, cuDNN and optax. "
         "[Performance](docs/performance.md) has the method and every case.",
         100,
     )

@@ -11,8 +11,7 @@ type Results = dict[str, dict[str, Any]]
 
 
 def milliseconds(row: Row) -> float:
-    """The time that is compared: the GPU's where it was profiled, else the wall's."""
-    return row.get("gpu_ms", row["wall_ms"])
+    return row["wall_ms"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +35,13 @@ class Match:
     @property
     def ratio(self) -> float:
         return milliseconds(self.peers[0]) / milliseconds(self.ours)
+
+    def ratio_cell(self) -> str:
+        """By wall time, and in brackets by the span on the GPU, where that was measured."""
+        spans = [peer["span_ms"] for peer in self.peers if "span_ms" in peer]
+        return f"{self.ratio:.2f}" + (
+            f" ({min(spans) / self.ours['span_ms']:.2f})" if spans else ""
+        )
 
 
 def match(case: dict[str, Any], dtype: str, mode: str, variant: str = "") -> Match | None:
@@ -69,11 +75,11 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 def time_cell(row: Row) -> str:
     wall = f"{row['wall_ms']:.3g}"
-    return f"{row['gpu_ms']:.3g} ({wall})" if "gpu_ms" in row else wall
+    return f"{wall} ({row['span_ms']:.3g})" if "span_ms" in row else wall
 
 
 def overview(results: Results) -> str:
-    """Each of our rows against its best peer. A time with a bracket is GPU time (wall time)."""
+    """Each of our rows against its best peer. Brackets hold the span on the GPU."""
     lines = []
     for name, case in results.items():
         for ours in (r for r in case["rows"] if r["library"] == OURS and "failure" not in r):
@@ -82,7 +88,7 @@ def overview(results: Results) -> str:
                 against = [
                     peer_name(found.peers[0]),
                     time_cell(found.peers[0]),
-                    f"{found.ratio:.2f}",
+                    found.ratio_cell(),
                 ]
             title = f"{name} {ours['variant']}".strip()
             lines.append([title, ours["dtype"], ours["mode"], time_cell(ours), *against])

@@ -1,11 +1,11 @@
-"""Wall time, and GPU time from the profiler."""
+"""Wall time, and the span of a call's kernels from the profiler."""
 
 import bisect
 import collections
 import functools
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,9 +26,11 @@ def _seconds_per_call(ready: Ready, calls: int) -> float:
 
 
 def wall_ms(ready: Ready) -> float:
-    """The median over several runs of back-to-back calls."""
+    """The median over several runs of back-to-back calls, or one call if that is as long."""
     _seconds_per_call(ready, 1)
-    calls = max(1, round(_REPEAT_SECONDS / _seconds_per_call(ready, 1)))
+    if (once := _seconds_per_call(ready, 1)) > _REPEATS * _REPEAT_SECONDS:
+        return 1e3 * once
+    calls = max(1, round(_REPEAT_SECONDS / once))
     return 1e3 * statistics.median(_seconds_per_call(ready, calls) for _ in range(_REPEATS))
 
 
@@ -49,17 +51,13 @@ def ceilings() -> dict[str, float]:
     }
 
 
-def _busy_ms(events: Iterable[Any]) -> float:
-    """How long at least one of `events`, sorted by their start, was running."""
-    total = end = 0.0
-    for event in events:
-        total += max(event.end_ns - max(event.start_ns, end), 0)
-        end = max(end, event.end_ns)
-    return total / 1e6
+def _span_ms(events: Sequence[Any]) -> float:
+    """From the first start to the last end, of `events` that are sorted by their start."""
+    return (max(event.end_ns for event in events) - events[0].start_ns) / 1e6
 
 
-def gpu_ms(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
-    """Each contender's median time with the GPU busy, and the mean time of each of its kernels.
+def profile(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
+    """Each contender's median span on the GPU, and the mean time of each of its kernels.
 
     JAX's profiler records all the kernels of the process, PyTorch's too.
     """
@@ -78,10 +76,10 @@ def gpu_ms(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
                     ready.wait(ready.call())
                     time.sleep(5e-4)
     finally:
-        profile = session.stop_and_get_profile_data()
+        recorded = session.stop_and_get_profile_data()
 
     kernels, windows = [], collections.defaultdict(list)
-    for plane in profile.planes:
+    for plane in recorded.planes:
         for line in plane.lines:
             if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
                 kernels += line.events
@@ -101,6 +99,6 @@ def gpu_ms(contenders: Sequence[Ready]) -> list[tuple[float, dict[str, float]]]:
         by_name: dict[str, float] = collections.defaultdict(float)
         for event in (event for call in calls for event in call):
             by_name[event.name] += event.duration_ns / 1e6 / len(calls)
-        return statistics.median(map(_busy_ms, calls)), by_name
+        return statistics.median(map(_span_ms, calls)), by_name
 
     return [summary(index) for index in range(len(contenders))]
