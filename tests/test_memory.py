@@ -49,7 +49,9 @@ def test_groups_take_turns_in_a_small_workspace(monkeypatch, cell):
     monkeypatch.setattr(pieces, "SCRATCH_BYTES", 0)
     members = [weights(cell, 3, 6, seed, bidirectional=True) for seed in range(301)]
     params = jax.tree.map(lambda *w: np.stack(w), *members)
-    masks = jax.tree.map(lambda *m: np.stack(m), *(random_masks(3, 5, s) for s in range(301)))
+    masks = jax.tree.map(
+        lambda *m: jnp.array(np.stack(m)), *(random_masks(3, 5, s) for s in range(301))
+    )
     state = jax.tree.map(lambda s: normal(2, 301, *s.shape), random_state(members[0], 3))
 
     def layers(*args, implementation):

@@ -24,11 +24,11 @@ def convolution(taps, inputs, outputs, **options):
     )
 
 
-def recurrent(cell, **init):
+def recurrent(cell, steps=8, implementation="cuda", **init):
     params = weights(cell, 64, 64, **init)
     return (
-        lambda *args: getattr(so, cell)(*args, implementation="cuda"),
-        lambda: (params, normal(1, 4, 8, 64), random_state(params, 4)),
+        lambda *args: getattr(so, cell)(*args, implementation=implementation),
+        lambda: (params, normal(1, 32, steps, 64), random_state(params, 32)),
     )
 
 
@@ -46,6 +46,14 @@ OPS = {
     "long depthwise": convolution(15, 128, 128, groups=128),
     "few inputs": convolution(8, 1, 128),
     "lstm": recurrent("lstm"),
+    "gru": recurrent("gru"),
+    "rnn": recurrent("rnn"),
+    "projection": recurrent("lstm", proj_size=32),
+    "one step": (
+        lambda params, *data: so.lstm(params, *jax.lax.stop_gradient(data)),
+        recurrent("lstm", steps=1)[1],
+    ),
+    "plain gru": recurrent("gru", implementation=None, reset_after=False),
     "rnn without an input product": recurrent("rnn", skip_input=True),
 }
 

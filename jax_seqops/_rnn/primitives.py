@@ -19,7 +19,7 @@ from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn import reference
-from jax_seqops._rnn.products import Products
+from jax_seqops._rnn.products import Products, own_buffers
 from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES
 
 
@@ -155,7 +155,9 @@ def _forward(
 ) -> tuple[Arrays, Arrays]:
     layer, x = _Layer(config, operands), operands["x"]
     if "w_ih" in operands:
-        inputs = layer.products(launch).einsum("bti,ik->btk", x, layer.w_ih(), layer.dtype)
+        inputs = layer.products(launch).einsum(
+            "bti,ik->btk", own_buffers(x), layer.w_ih(), layer.dtype
+        )
     else:
         inputs = jnp.tile(jnp.repeat(layer.pad(x), layer.gates, axis=2), layer.directions)
     inputs = inputs.reshape(layer.batch, *layer.sequence(layer.gates).shape)
@@ -188,10 +190,11 @@ def _input_gradients(layer: _Layer, products: Products, d_gates: jax.Array) -> A
     if not layer.config.zero_padded:
         x = numerics.zero_padding(x, lengths)
     flat = jax.lax.collapse(d_gates, 2)
+    x = own_buffers(x)
     d_w = products.weight_gradient(x[:, :, None], flat[:, :, None], layer.operands["w_ih"].dtype)
     d_w = d_w.reshape(x.shape[2], *d_gates.shape[2:]).swapaxes(0, 1)
     d_x = products.einsum("btk,ik->bti", flat, layer.w_ih(), layer.dtype)
-    return {"x": d_x, "w_ih": layer.trim(layer.by_gate(d_w))}
+    return {"x": own_buffers(d_x), "w_ih": layer.trim(layer.by_gate(d_w))}
 
 
 def _backward(
@@ -231,7 +234,10 @@ def _backward(
     if "first_input" in operands:
         found["first_input"] = layer.by_gate(d_gates[layer.first_steps()])
     found = {name: layer.trim(x) for name, x in found.items()}
-    return found | _input_gradients(layer, products, d_gates)
+    found |= _input_gradients(layer, products, d_gates)
+    # With more gates, a reordering follows the weights' products.
+    exposed = found.keys() & {"w_ih", "w_hh"} if layer.gates == 1 else ()
+    return found | own_buffers({name: found[name] for name in exposed})
 
 
 layer_op = Op(

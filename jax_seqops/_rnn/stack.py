@@ -12,6 +12,7 @@ from jax_seqops._core import checks, numerics
 from jax_seqops._core.layout import Arrays
 from jax_seqops._dropout.api import check_key, check_rate, dropout
 from jax_seqops._rnn.primitives import layer_op
+from jax_seqops._rnn.products import own_buffers, own_operands
 from jax_seqops._rnn.projection import projected_layer
 from jax_seqops._rnn.reference import Config
 from jax_seqops._rnn.weights import (
@@ -66,8 +67,10 @@ def _run_layer(
         missing = "reset_after=False"
     x = operands["x"]
     plain = missing or implementation == "xla" or x.size == 0 or x.dtype == jnp.float64
+    if implementation != "xla" and (plain or x.shape[1] == 1 or layer.w_proj is not None):
+        operands = own_operands(operands)
     if layer.w_proj is not None and not plain:
-        return projected_layer(config, implementation, operands)
+        return own_buffers(projected_layer(config, implementation, operands))
     return layer_op(config, implementation, no_kernel_for=missing, **operands)
 
 
