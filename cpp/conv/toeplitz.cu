@@ -1,10 +1,20 @@
 // A depthwise pass on tensor cores, forward or transposed.
+#include "conv/toeplitz_redo.cuh"
 #include "conv/toeplitz_slider.cuh"
 
 namespace seqops::conv::toeplitz {
 namespace {
 
 constexpr int kStages = 3, kSharedBytes = kStages * kWindowBytes + kTileBytes;
+
+// Not inlined, or it would cost the main loop registers.
+template <class Element>
+__device__ __noinline__ void redo(const Problem& p, const Pass& pass, int slices) {
+  const Share share(p, slices, ptx::kept(blockIdx.x));
+  const Side& write = pass.transposed ? p.near : p.far;
+  redo_pass<Element>(p, pass, write, share.group, share.warp_channel(),
+                     Walk(p, write.steps, share, slices));
+}
 
 template <class Math>
 __global__ __launch_bounds__(kThreads,
@@ -15,28 +25,30 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(128) char shared[];
   const uint32_t windows = ptx::shared_address(shared), staged = windows + kStages * kWindowBytes;
   const Side &read = pass.transposed ? p.far : p.near, &write = pass.transposed ? p.near : p.far;
-  Digits digits{blockIdx.x};
-  const int first_channel = digits.take(ceil_div(read.channels, kChannels)) * kChannels;
-  const int slice = digits.take(slices), group = digits.rest;
+  const Share share(p, slices);
   const int behind = reach_behind(p, pass.transposed);
-  Walk walk(p, write.steps, group, slice, slices), ahead = walk;
+  Walk walk(p, write.steps, share, slices), ahead = walk;
   const auto fill_next = [&](int stage) {
     if (ahead.left > 0)
-      fill<kWindow, Element>(windows + stage * kWindowBytes, read, ahead.row, first_channel,
+      fill<kWindow, Element>(windows + stage * kWindowBytes, read, ahead.row, share.first_channel,
                              ahead.first() - behind, p.dilation);
     ptx::commit_copies();
     ahead.next();
   };
   for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
 
-  const Slider<Math> slider(p, pass, group, first_channel);
+  const Slider<Math> slider(p, pass, share.group, share.first_channel);
+  bool finite = true;
 #pragma unroll 1
   for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
     ptx::await_copies<kStages - 2>();
     __syncthreads();
     fill_next((stage + kStages - 1) % kStages);
-    slider.run(windows + stage * kWindowBytes, staged, write, walk);
+    finite &= slider.run(windows + stage * kWindowBytes, staged, write, walk);
   }
+  __syncthreads();
+  if (!__all_sync(ptx::kAllLanes, finite))
+    redo<Element>(afresh(p), afresh(pass), ptx::kept(slices));
 }
 
 }  // namespace

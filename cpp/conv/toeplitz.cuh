@@ -58,19 +58,32 @@ __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int firs
   }
 }
 
+// The channels, and the slice of one group's tiles, that this block takes.
+struct Share {
+  int first_channel, slice, group;
+
+  __device__ Share(const Problem& p, int slices, unsigned block = blockIdx.x) {
+    Digits digits{block};
+    first_channel = digits.take(ceil_div(p.near.channels, kChannels)) * kChannels;
+    slice = digits.take(slices), group = digits.rest;
+  }
+  // The first of the warp's eight.
+  __device__ int warp_channel() const { return first_channel + threadIdx.x % kThreads / 32 * 8; }
+};
+
 // A block's walk through its slice of all examples' tiles.
 struct Walk {
   int64_t row;
   int start, phase, left;
   const int positions, dilation;
 
-  __device__ Walk(const Problem& p, int positions, int group, int slice, int slices)
+  __device__ Walk(const Problem& p, int positions, const Share& share, int slices)
       : positions(positions), dilation(p.dilation) {
     const int tiles = tile_count(positions, dilation);
-    const int64_t all = int64_t(p.rows) * tiles, share = ceil_div(all, slices),
-                  begin = share * slice;
+    const int64_t all = int64_t(p.rows) * tiles, count = ceil_div(all, slices),
+                  begin = count * share.slice;
     const int tile = begin % tiles;
-    row = int64_t(group) * p.rows + begin / tiles, left = std::min(share, all - begin);
+    row = int64_t(share.group) * p.rows + begin / tiles, left = std::min(count, all - begin);
     phase = tile % dilation, start = (tile - phase) * kTile;
   }
   __device__ int first() const { return start + phase; }

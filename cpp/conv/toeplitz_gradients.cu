@@ -2,6 +2,7 @@
 // is a tile of near positions and the window of far gradients that they meet. Half the block slides
 // the weights along that window, and the other half sums its products with the tile.
 #include "conv/tap_gradient.cuh"
+#include "conv/toeplitz_redo.cuh"
 #include "conv/toeplitz_slider.cuh"
 
 namespace seqops::conv::toeplitz {
@@ -48,9 +49,7 @@ class WeightSummer {
   }
 
   // `to` is the slice's sums at the block's first channel, and `channels` counts from there.
-  // Returns whether a tap's sum is NaN in one of the warp's eight channels.
-  __device__ bool store(const Problem& p, float* to, int channels, float* scratch) const {
-    bool has_nan = false;
+  __device__ void store(const Problem& p, float* to, int channels, float* scratch) const {
     const int thread = threadIdx.x % kThreads;
     float* biases = scratch + kWarps * 16 * kLineFloats;
     store_as(biases + 2 * thread, bias_);
@@ -80,11 +79,18 @@ class WeightSummer {
 #pragma unroll
         for (int i = 0; i < 8; ++i) total += lines[(8 * c + i) * kLineFloats + i + diagonal];
         to[int64_t(p.taps - 1 - diagonal) * p.near.channels + channel] = total;
-        has_nan |= isnan(total);
       }
       __syncwarp();
     }
-    return __any_sync(ptx::kAllLanes, has_nan);
+  }
+
+  // Whether all that the warp has read is finite. The slider reads nothing else.
+  __device__ bool is_finite() const {
+    float all = 0.f;
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps * kPairs; ++i)
+      all += sum_[i / 4 / kSteps][i / 4 % kSteps][i % 4];
+    return __all_sync(ptx::kAllLanes, isfinite(all));
   }
 
  private:
@@ -95,36 +101,39 @@ class WeightSummer {
   float sum_[kPairs][kSteps][4] = {}, bias_[2] = {};
 };
 
-// The channels and the slice of positions that this block takes.
-struct Share {
-  int first_channel, slice, group, behind, own_line;
+// The line of a window at which its share of the bias starts.
+__device__ int own_line_of(const Problem& p) {
+  return min(reach_behind(p, true) / p.dilation, kWindow - kTile);
+}
 
-  __device__ Share(const Problem& p, int slices) {
-    Digits digits{blockIdx.x};
-    first_channel = digits.take(ceil_div(p.near.channels, kChannels)) * kChannels;
-    slice = digits.take(slices), group = digits.rest;
-    behind = reach_behind(p, true), own_line = min(behind / p.dilation, kWindow - kTile);
-  }
-  __device__ Walk walk(const Problem& p, int slices) const {
-    const int positions = max(p.near.steps, p.far.steps + behind - own_line * p.dilation);
-    return Walk(p, positions, group, slice, slices);
-  }
-  __device__ float* sums(const Problem& p, float* all, int slices) const {
-    return all + (int64_t(group) * slices + slice) * (p.taps + 1) * p.near.channels;
-  }
-};
+// Goes on until the bias has had every far position.
+__device__ Walk walk_of(const Problem& p, const Share& share, int slices) {
+  const int far_end = p.far.steps + reach_behind(p, true) - own_line_of(p) * p.dilation;
+  return Walk(p, max(p.near.steps, far_end), share, slices);
+}
 
-// For a warp's eight channels. Not inlined, or it would cost the main loop registers.
+__device__ float* sums_of(const Problem& p, const Share& share, const WeightSums& out) {
+  return out.data +
+         (int64_t(share.group) * out.slices + share.slice) * (p.taps + 1) * p.near.channels;
+}
+
+// Both gradients of a warp's eight channels. Not inlined, or it would cost the main loop registers.
 template <class Element>
-__device__ __noinline__ void redo_nan_sums(const Problem& p, float* all, int slices) {
-  const Share share(p, slices);
-  const int channel = share.first_channel + threadIdx.x % kThreads / 32 * 8 + threadIdx.x % 8;
+__device__ __noinline__ void redo(const Problem& p, WeightSums out, const void* weights,
+                                  void* near_gradient) {
+  const Share share(p, out.slices, ptx::kept(blockIdx.x));
+  if (near_gradient) {
+    redo_pass<Element>(p, {.transposed = true, .weights = weights},
+                       {near_gradient, p.near.steps, p.near.channels, p.near.lengths}, share.group,
+                       share.warp_channel(), walk_of(p, share, out.slices));
+  }
+  const int channel = share.warp_channel() + threadIdx.x % 8;
 #pragma unroll 1
   for (int tap = threadIdx.x % 32 / 8; tap < p.taps; tap += 4) {
-    float& stored = share.sums(p, all, slices)[int64_t(tap) * p.near.channels + channel];
+    float& stored = sums_of(p, share, out)[int64_t(tap) * p.near.channels + channel];
     if (!isnan(stored)) continue;
     float sum = 0.f;
-    for (Walk walk = share.walk(p, slices); walk.left > 0 && !isnan(sum); walk.next())
+    for (Walk walk = walk_of(p, share, out.slices); walk.left > 0 && !isnan(sum); walk.next())
       sum += tap_gradient<Element>(p, walk.row, channel, tap, walk.first(), p.dilation, kTile);
     stored = sum;
   }
@@ -141,7 +150,8 @@ __global__ __launch_bounds__(2 * kThreads,
   const int channels = p.near.channels;
   const Share share(p, out.slices);
   const int first_channel = share.first_channel;
-  Walk walk = share.walk(p, out.slices);
+  const int behind = reach_behind(p, true), own_line = own_line_of(p);
+  Walk walk = walk_of(p, share, out.slices);
 
   const auto meet = [] { ptx::barrier_meet(3, 2 * kThreads); };
 
@@ -163,7 +173,7 @@ __global__ __launch_bounds__(2 * kThreads,
   const auto fill_next = [&](int stage) {
     const uint32_t window = stages + stage * kStageBytes;
     if (walk.left > 0) {
-      fill<kWindow, Element>(window, p.far, walk.row, first_channel, walk.first() - share.behind,
+      fill<kWindow, Element>(window, p.far, walk.row, first_channel, walk.first() - behind,
                              p.dilation);
       fill<kTile, Element>(window + kWindowBytes, p.near, walk.row, first_channel, walk.first(),
                            p.dilation);
@@ -180,13 +190,13 @@ __global__ __launch_bounds__(2 * kThreads,
     meet();
     fill_next((stage + kStages - 1) % kStages);
     const uint32_t window = stages + stage * kStageBytes;
-    summer.add(window, window + kWindowBytes, share.own_line);
+    summer.add(window, window + kWindowBytes, own_line);
   }
   meet();
-  float* sums = share.sums(p, out.data, out.slices);
-  if (summer.store(p, sums + first_channel, channels - first_channel,
-                   reinterpret_cast<float*>(shared)))
-    redo_nan_sums<Element>(p, out.data, out.slices);
+  const bool finite = summer.is_finite();
+  summer.store(p, sums_of(p, share, out) + first_channel, channels - first_channel,
+               reinterpret_cast<float*>(shared));
+  if (!finite) redo<Element>(afresh(p), {ptx::kept(out.slices), out.data}, weights, near_gradient);
 }
 
 }  // namespace

@@ -13,43 +13,35 @@ class Slider {
 
  public:
   __device__ Slider(const Problem& p, const Pass& pass, int group, int first_channel)
-      : p_(p), pass_(pass), group_(group), first_channel_(first_channel) {
-    if (channel() >= p.near.channels) return;
+      : p_(p), pass_(pass), first_channel_(first_channel) {
+    const int channels = p.near.channels, channel = first_channel + 8 * warp();
+    if (channel >= channels) return;
     // Row `quad` of a product, in each channel, meets position 4i + member of the window.
+    const Element* weights =
+        static_cast<const Element*>(pass.weights) + int64_t(group) * p.taps * channels + channel;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       const uint32_t tap = 4 * i + member() - quad();
-      if (tap < p.taps) taps_[i] = load_tap(tap);
+      if (tap < p.taps)
+        taps_[i] = taps_[i].load(weights + (pass.transposed ? p.taps - 1 - tap : tap) * channels);
     }
-    if (pass.bias) load_into(bias_, pass.bias + int64_t(group) * p.near.channels + channel());
+    if (pass.bias) load_into(bias_, pass.bias + int64_t(group) * channels + channel);
   }
 
-  // Reads `window` and writes the tile that `walk` is at, by way of `staged`.
-  __device__ void run(uint32_t window, uint32_t staged, const Side& write, const Walk& walk) const {
-    if (!multiply(window, staged)) multiply_tap_by_tap(window, staged);
+  // Reads `window` and writes the tile that `walk` is at, by way of `staged`. If the warp has read
+  // an input that is not finite, some of its lanes return false.
+  __device__ bool run(uint32_t window, uint32_t staged, const Side& write, const Walk& walk) const {
+    const bool finite = multiply(window, staged);
     ptx::barrier_sync(1, kThreads);
     store(staged, write, walk);
+    return finite;
   }
 
  private:
   __device__ static int warp() { return threadIdx.x / 32; }
   __device__ static int quad() { return threadIdx.x % 32 / 4; }
   __device__ static int member() { return threadIdx.x % 4; }
-  __device__ int channel() const { return first_channel_ + 8 * warp(); }
-  // The line of the tile that holds output i of a thread's four.
-  __device__ static int output_line(int i) {
-    return (2 * member() + i % 2) * kStrip + i / 2 * 8 + quad();
-  }
 
-  // The warp's eight weights that meet the line `tap` past an output's own.
-  __device__ WidePack<Element> load_tap(int tap) const {
-    const int64_t line = int64_t(group_) * p_.taps + (pass_.transposed ? p_.taps - 1 - tap : tap);
-    return WidePack<Element>::load(static_cast<const Element*>(pass_.weights) +
-                                   line * p_.near.channels + channel());
-  }
-
-  // Returns whether the thread's outputs can be trusted. An input that is infinite or NaN also
-  // meets the zeros around the band, and so turns its whole column into NaN, in both channels.
   __device__ bool multiply(uint32_t window, uint32_t staged) const {
     float sum[2][kPairs][4];
 #pragma unroll
@@ -75,33 +67,16 @@ class Slider {
       float values[2 * kPairs];
 #pragma unroll
       for (int c = 0; c < 2 * kPairs; ++c) values[c] = sum[i / 2][c / 2][c % 2 * 2 + i % 2];
-      ptx::store_shared(staged + place(output_line(i), warp()), WidePack<Element>::of(values));
+      ptx::store_shared(
+          staged + place((2 * member() + i % 2) * kStrip + i / 2 * 8 + quad(), warp()),
+          WidePack<Element>::of(values));
     }
     // One sum from each column is enough to tell, and a product takes in two at once.
-    float all = 0.f;
+    float probe = 0.f;
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i)
-      all = fmaf(sum[i % 2][i / 2][0], sum[i % 2][i / 2][1], all);
-    return isfinite(all);
-  }
-
-  // The same outputs, slowly, from only the inputs that each one reads.
-  __device__ void multiply_tap_by_tap(uint32_t window, uint32_t staged) const {
-#pragma unroll 1
-    for (int i = 0; i < 4; ++i) {
-      float sums[2 * kPairs];
-#pragma unroll
-      for (int c = 0; c < 2 * kPairs; ++c) sums[c] = bias_[c];
-#pragma unroll 1
-      for (int tap = 0; tap < p_.taps; ++tap) {
-        const auto weights = load_tap(tap);
-        const auto inputs =
-            ptx::load_shared<WidePack<Element>>(window + place(output_line(i) + tap, warp()));
-#pragma unroll
-        for (int c = 0; c < 2 * kPairs; ++c) sums[c] = fmaf(weights[c], inputs[c], sums[c]);
-      }
-      ptx::store_shared(staged + place(output_line(i), warp()), WidePack<Element>::of(sums));
-    }
+      probe = fmaf(sum[i % 2][i / 2][0], sum[i % 2][i / 2][1], probe);
+    return isfinite(probe);
   }
 
   __device__ void store(uint32_t staged, const Side& write, const Walk& walk) const {
@@ -125,7 +100,7 @@ class Slider {
 
   const Problem& p_;
   const Pass& pass_;
-  const int group_, first_channel_;
+  const int first_channel_;
   WidePack<Element> taps_[2 * kSteps] = {};
   float bias_[2 * kPairs] = {};
 };
