@@ -232,6 +232,7 @@ class Torch:
         t.cuda.synchronize()
         peak, call, span = t.cuda.max_memory_allocated() - before, step, None
         if self.graph:
+            t.cuda.empty_cache()  # or each contender's stream would keep what its warm-up used
             graph, outputs = captured(step, stream)
             span = functools.partial(_graph_span_ms, graph)
 
