@@ -44,7 +44,7 @@ def draw(results: Results, path: pathlib.Path) -> None:
         axes.set_ylim(len(bars) - 0.4, -0.6)
         axes.margins(x=0.1)
         cases = (case for name, case in results.items() if name.startswith(f"{suite}/"))
-        axes.set_title(f"{title}, on an {cards(cases)}", loc="left", fontsize=10)
+        axes.set_title(f"{title}, on an {cards(cases)}", loc="right", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(axis="y", length=0, labelsize=9)
     figure.supxlabel(

@@ -18,7 +18,6 @@ from benchmarks.tables import (
     cards,
     markdown,
     match,
-    milliseconds,
     peer_name,
     time_cell,
 )
@@ -47,9 +46,9 @@ def _compile_time(found: Match | None) -> str:
 
 
 def _share(case: dict[str, Any], forward: Match | None) -> str:
-    if not forward or "least_bytes" not in case:
+    if not forward or "least_bytes" not in case or "kernels" not in forward.ours:
         return ""
-    seconds = forward.ours.get("span_ms", milliseconds(forward.ours)) / 1e3
+    seconds = sum(forward.ours["kernels"].values()) / 1e3
     shares = {
         kind: case[f"least_{kind}"] / case[f"{kind}_per_second"] / seconds
         for kind in ("bytes", "flops")
