@@ -150,7 +150,7 @@ __device__ inline void store_shared(uint32_t address, const T& value) {
 }
 
 // Four 8 x 16-byte matrices. Lane i gives the address of row i % 8 of matrix i / 8.
-__device__ inline uint4 load_matrices(uint32_t address) {
+__device__ inline uint4 ldmatrix(uint32_t address) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -159,7 +159,7 @@ __device__ inline uint4 load_matrices(uint32_t address) {
   return m;
 }
 
-__device__ inline uint4 load_matrices_transposed(uint32_t address) {
+__device__ inline uint4 ldmatrix_trans(uint32_t address) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -180,16 +180,18 @@ __device__ inline void fall_behind() {
 // Global memory
 
 // Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
-__device__ inline void copy_async(uint32_t to, const void* from, bool real = true) {
+__device__ inline void cp_async(uint32_t to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(real ? 16 : 0)
                : "memory");
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 template <int kStillPending>
-__device__ inline void await_copies() {
+__device__ inline void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
   fall_behind();
 }
@@ -199,7 +201,7 @@ __device__ inline void prefetch_to_l2(const void* pointer) {
 }
 
 // Sixteen bytes that another block may be reading or writing. They move as one.
-__device__ inline void store_atomically(void* to, const uint32_t (&w)[4]) {
+__device__ inline void st_relaxed_b128(void* to, const uint32_t (&w)[4]) {
   asm volatile(
       "{ .reg .b64 a, b; .reg .b128 all; mov.b64 a, {%1,%2}; mov.b64 b, {%3,%4};"
       " mov.b128 all, {a,b}; st.relaxed.gpu.global.b128 [%0], all; }" ::"l"(to),
@@ -207,7 +209,7 @@ __device__ inline void store_atomically(void* to, const uint32_t (&w)[4]) {
       : "memory");
 }
 
-__device__ inline void load_atomically(uint32_t (&w)[4], const void* from) {
+__device__ inline void ld_relaxed_b128(uint32_t (&w)[4], const void* from) {
   asm volatile(
       "{ .reg .b64 a, b; .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%4];"
       " mov.b128 {a,b}, all; mov.b64 {%0,%1}, a; mov.b64 {%2,%3}, b; }"
@@ -218,23 +220,23 @@ __device__ inline void load_atomically(uint32_t (&w)[4], const void* from) {
 
 // Named barriers, for `threads` of a block
 
-__device__ inline void barrier_sync(int id, int threads) {
+__device__ inline void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
   fall_behind();
 }
 
 // racecheck does not know that an arrival orders memory, so a build for it waits there too.
-__device__ inline void barrier_arrive(int id, int threads) {
+__device__ inline void bar_arrive(int id, int threads) {
 #ifdef SEQOPS_FOR_RACECHECK
-  barrier_sync(id, threads);
+  bar_sync(id, threads);
 #else
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
   fall_behind();
 #endif
 }
 
-// For threads that wait at different places in the code.
-__device__ inline void barrier_meet(int id, int threads) {
+// Unlike `bar_sync`, for threads that wait at different places in the code.
+__device__ inline void barrier_sync(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
   fall_behind();
 }
@@ -254,19 +256,19 @@ __device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
   fall_behind();
 }
 
-// Phase barriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
+// mbarriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
 // waits for any bytes that were announced.
 
-__device__ inline void init_phases(uint32_t barrier, int arrivals) {
+__device__ inline void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ inline void arrive(uint32_t barrier) {
+__device__ inline void mbarrier_arrive(uint32_t barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
                : "memory");
 }
 
-__device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
+__device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
                     "r"(bytes) : "memory");
 }
@@ -276,7 +278,7 @@ __device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
 #else
 #define SEQOPS_WAIT "test_wait"
 #endif
-__device__ inline void await_phase(uint32_t barrier, int parity) {
+__device__ inline void mbarrier_wait(uint32_t barrier, int parity) {
   asm volatile("{ .reg .pred done; again: mbarrier." SEQOPS_WAIT
                ".parity.shared.b64 done, [%0], %1;"
                " @!done bra again; }" ::"r"(barrier),
@@ -286,16 +288,17 @@ __device__ inline void await_phase(uint32_t barrier, int parity) {
 }
 #undef SEQOPS_WAIT
 
-// A whole warp starts copying a run of `bytes` to shared memory. That counts as kRunArrivals on
-// `barrier`. Between `await_counter` and a copy of what it waited for comes `before_copying_runs`.
+// A whole warp starts copying `bytes` to shared memory: by TMA on Hopper, and elsewhere by
+// cp.async. That counts as kBulkArrivals on `barrier`. Between `await_counter` and a copy of what
+// it waited for comes `fence_proxy_async`.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kRunArrivals = 1;
-__device__ inline void before_copying_runs() {
+constexpr int kBulkArrivals = 1;
+__device__ inline void fence_proxy_async() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
-__device__ inline void copy_run(uint32_t to, const char* from, int bytes, uint32_t barrier) {
+__device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
   if (threadIdx.x % 32 == 0) {
-    arrive_expecting(barrier, bytes);
+    mbarrier_arrive_expect_tx(barrier, bytes);
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(to),
@@ -305,11 +308,11 @@ __device__ inline void copy_run(uint32_t to, const char* from, int bytes, uint32
   __syncwarp();
 }
 #else
-constexpr int kRunArrivals = 32;
-__device__ inline void before_copying_runs() {}
-__device__ inline void copy_run(uint32_t to, const char* from, int bytes, uint32_t barrier) {
+constexpr int kBulkArrivals = 32;
+__device__ inline void fence_proxy_async() {}
+__device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
 #pragma unroll 8
-  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(to + at, from + at);
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) cp_async(to + at, from + at);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 #endif
@@ -321,7 +324,7 @@ __device__ inline void cluster_sync() {
 }
 
 // The same shared-memory address in the cluster's block `rank`.
-__device__ inline uint32_t in_block(uint32_t address, int rank) {
+__device__ inline uint32_t mapa(uint32_t address, int rank) {
 #if __CUDA_ARCH__ >= 900
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
 #endif
@@ -329,32 +332,32 @@ __device__ inline uint32_t in_block(uint32_t address, int rank) {
 }
 
 // Stores into another block of the cluster, and counts the bytes on that block's barrier.
-#define SEQOPS_SEND(type, values, ...)                                                \
+#define SEQOPS_ST_ASYNC(type, values, ...)                                            \
   SEQOPS_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type \
                     " [%0], " values ", [%1];" ::"r"(to),                             \
                     "r"(barrier), __VA_ARGS__ : "memory")
 template <int kWords>
-__device__ inline void send(uint32_t to, const uint32_t (&w)[kWords], uint32_t barrier) {
+__device__ inline void st_async(uint32_t to, const uint32_t (&w)[kWords], uint32_t barrier) {
   if constexpr (kWords == 1) {
-    SEQOPS_SEND(".b32", "%2", "r"(w[0]));
+    SEQOPS_ST_ASYNC(".b32", "%2", "r"(w[0]));
   } else if constexpr (kWords == 2) {
-    SEQOPS_SEND(".v2.b32", "{%2,%3}", "r"(w[0]), "r"(w[1]));
+    SEQOPS_ST_ASYNC(".v2.b32", "{%2,%3}", "r"(w[0]), "r"(w[1]));
   } else {
-    SEQOPS_SEND(".v4.b32", "{%2,%3,%4,%5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    SEQOPS_ST_ASYNC(".v4.b32", "{%2,%3,%4,%5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 }
-#undef SEQOPS_SEND
+#undef SEQOPS_ST_ASYNC
 
 // Moves registers between the warpgroups of a block. All four warps of a group must call it.
 template <int kCount>
-__device__ inline void raise_registers() {
+__device__ inline void setmaxnreg_inc() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 #endif
 }
 
 template <int kCount>
-__device__ inline void lower_registers() {
+__device__ inline void setmaxnreg_dec() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 #endif

@@ -45,7 +45,7 @@ struct OperandStage : StageLayout<Element, kExtent, kAlong> {
           continue;
         }
       }
-      ptx::copy_async(to, from, real);
+      ptx::cp_async(to, from, real);
     }
     source.next();
   }
@@ -80,7 +80,7 @@ struct TileProduct {
         if constexpr (!kStays) A::fill(a_ring + slot * A::kBytes, a);
         B::fill(b_ring + slot * B::kBytes, b);
       }
-      ptx::commit_copies();
+      ptx::cp_async_commit_group();
     };
 
     std::conditional_t<ptx::kHasWgmma && sizeof(Element) == 2, WarpgroupSums<Math, A, B, 0>,
@@ -91,7 +91,7 @@ struct TileProduct {
     for (int stage = 0; stage < kAhead; ++stage) fill(stage, stage);
 #pragma unroll 1
     for (int stage = 0, slot = 0, free = kAhead; stage < stages; ++stage) {
-      ptx::await_copies<kAhead - 1>();
+      ptx::cp_async_wait_group<kAhead - 1>();
       sums.before_barrier();
       __syncthreads();
       const auto fill_ahead = [&] { fill(stage + kAhead, free); };

@@ -49,9 +49,9 @@ struct StageLayout {
     const auto [stage, step, shift] = place;
     const int lane = threadIdx.x % 32;
     if constexpr (kByDepth) {
-      return ptx::load_matrices(stage + offset(row + shift + lane % 16, 2 * step + lane / 16 & 7));
+      return ptx::ldmatrix(stage + offset(row + shift + lane % 16, 2 * step + lane / 16 & 7));
     } else if constexpr (sizeof(Element) == 2) {
-      return ptx::load_matrices_transposed(
+      return ptx::ldmatrix_trans(
           stage + offset(step * 16 + lane / 16 * 8 + lane % 8, row / 8 + lane / 8 % 2));
     } else {
       const auto word = [&](int deeper, int further) {

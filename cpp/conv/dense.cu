@@ -110,9 +110,9 @@ struct SpanSource {
     const int chunk = threadIdx.x % 8;
     const bool real = chunk < 2 * steps_per_tap, read = real || taps_left * steps_per_tap % 4;
     for (int line = threadIdx.x / 8; line < lines && read; line += kTileThreads / 8) {
-      ptx::copy_async(stage + Stage::offset(line, chunk),
-                      first + int64_t(line) * stride + Stage::column(),
-                      real && uint32_t(position + line) < length);
+      ptx::cp_async(stage + Stage::offset(line, chunk),
+                    first + int64_t(line) * stride + Stage::column(),
+                    real && uint32_t(position + line) < length);
     }
   }
 

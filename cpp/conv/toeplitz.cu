@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads,
     if (ahead.left > 0)
       fill<kWindow, Element>(windows + stage * kWindowBytes, read, ahead.row, share.first_channel,
                              ahead.first() - behind, p.dilation);
-    ptx::commit_copies();
+    ptx::cp_async_commit_group();
     ahead.next();
   };
   for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kThreads,
   bool finite = true;
 #pragma unroll 1
   for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
-    ptx::await_copies<kStages - 2>();
+    ptx::cp_async_wait_group<kStages - 2>();
     __syncthreads();
     fill_next((stage + kStages - 1) % kStages);
     finite &= slider.run(windows + stage * kWindowBytes, staged, write, walk);

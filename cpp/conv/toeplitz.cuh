@@ -53,7 +53,7 @@ __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int firs
                         (row * side.steps + position) * side.channels + channel;
 #pragma unroll
   for (int pass = 0; pass < kLines / 32; ++pass) {
-    ptx::copy_async(to + place(32 * pass + line, chunk), from, uint32_t(position) < length);
+    ptx::cp_async(to + place(32 * pass + line, chunk), from, uint32_t(position) < length);
     position += 32 * dilation, from += int64_t(32 * dilation) * side.channels;
   }
 }

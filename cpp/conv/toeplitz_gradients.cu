@@ -53,7 +53,7 @@ class WeightSummer {
     const int thread = threadIdx.x % kThreads;
     float* biases = scratch + kWarps * 16 * kLineFloats;
     store_as(biases + 2 * thread, bias_);
-    ptx::barrier_sync(2, kThreads);
+    ptx::bar_sync(2, kThreads);
     if (thread < min(kChannels, channels)) {
       float total = 0.f;
       for (int strip = 0; strip < kWarps; ++strip) total += biases[strip * kChannels + thread];
@@ -153,10 +153,10 @@ __global__ __launch_bounds__(2 * kThreads,
   const int behind = reach_behind(p, true), own_line = own_line_of(p);
   Walk walk = walk_of(p, share, out.slices);
 
-  const auto meet = [] { ptx::barrier_meet(3, 2 * kThreads); };
+  const auto meet = [] { ptx::barrier_sync(3, 2 * kThreads); };
 
   if (__shfl_sync(ptx::kAllLanes, threadIdx.x, 0) < kThreads) {
-    ptx::lower_registers<kSliderRegisters>();
+    ptx::setmaxnreg_dec<kSliderRegisters>();
     const Pass pass{.transposed = true, .weights = weights};
     const Slider<Math> slider(p, pass, share.group, near_gradient ? first_channel : channels);
     const Side written{near_gradient, p.near.steps, channels, p.near.lengths};
@@ -178,15 +178,15 @@ __global__ __launch_bounds__(2 * kThreads,
       fill<kTile, Element>(window + kWindowBytes, p.near, walk.row, first_channel, walk.first(),
                            p.dilation);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit_group();
     walk.next();
   };
   for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
-  ptx::raise_registers<kSummerRegisters>();
+  ptx::setmaxnreg_inc<kSummerRegisters>();
   WeightSummer<Math> summer;
 #pragma unroll 1
   for (int stage = 0; walk.left + kStages - 1 > 0; stage = (stage + 1) % kStages) {
-    ptx::await_copies<kStages - 2>();
+    ptx::cp_async_wait_group<kStages - 2>();
     meet();
     fill_next((stage + kStages - 1) % kStages);
     const uint32_t window = stages + stage * kStageBytes;

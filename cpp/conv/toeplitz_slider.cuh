@@ -32,7 +32,7 @@ class Slider {
   // an input that is not finite, some of its lanes return false.
   __device__ bool run(uint32_t window, uint32_t staged, const Side& write, const Walk& walk) const {
     const bool finite = multiply(window, staged);
-    ptx::barrier_sync(1, kThreads);
+    ptx::bar_sync(1, kThreads);
     store(staged, write, walk);
     return finite;
   }

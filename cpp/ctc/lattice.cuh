@@ -76,7 +76,7 @@ __device__ void walk_lattice(const Problem& p, int64_t row, bool backwards, Walk
           if (thread == 0) passed[i % 2][0] = in.edge[i];
           if (thread == kStripPairs - 1) edge_out[start + i] = label;
         }
-        ptx::barrier_sync(1, threads);
+        ptx::bar_sync(1, threads);
         before = passed[i % 2][thread];
       }
     }

@@ -24,7 +24,7 @@ __device__ inline float spare_a_bit(float x) {
 template <class Packet>
 __device__ inline void post(char* to, Packet packet, int round) {
   packet.words[0] = packet.words[0] & ~1u | tag_of(round);
-  ptx::store_atomically(to, packet.words);
+  ptx::st_relaxed_b128(to, packet.words);
 }
 
 // Waits for the first `count` of `packets`, which lie `stride` apart. They keep their tags, and the
@@ -41,7 +41,7 @@ __device__ inline void collect(Packet (&packets)[kMost], const char* from, int s
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
       if ((packets[i].words[0] ^ tag) & 1)
-        ptx::load_atomically(packets[i].words, from + i * stride);
+        ptx::ld_relaxed_b128(packets[i].words, from + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;
@@ -57,19 +57,19 @@ struct Delivery {
   int stride, count;
 
   __device__ void start() const {
-    each([&](int at) { ptx::copy_async(to + at, from + at); });
-    ptx::commit_copies();
+    each([&](int at) { ptx::cp_async(to + at, from + at); });
+    ptx::cp_async_commit_group();
   }
 
   // `followed` says that one more delivery has started since.
   __device__ void finish(int round, bool followed) const {
-    followed ? ptx::await_copies<1>() : ptx::await_copies<0>();
+    followed ? ptx::cp_async_wait_group<1>() : ptx::cp_async_wait_group<0>();
     while (true) {
       uint32_t missing = 0;
       each([&](int at) { missing |= ptx::load_shared<uint32_t>(to + at) ^ tag_of(round); });
       if (!(missing & 1)) return;
       start();
-      ptx::await_copies<0>();
+      ptx::cp_async_wait_group<0>();
     }
   }
 

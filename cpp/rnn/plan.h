@@ -115,7 +115,8 @@ struct Plan {
 // Whether a tile's sums need two copies, because the next may come before the last are read.
 constexpr bool doubles_sums(Home home, bool backward) {
 #ifdef SEQOPS_FOR_RACECHECK
-  // The next sums wait for an h computed from the last, but racecheck does not follow `ptx::send`.
+  // The next sums wait for an h computed from the last, but racecheck does not follow
+  // `ptx::st_async`.
   if (home == Home::kCluster) return true;
 #endif
   return home == Home::kCluster && backward;

@@ -98,8 +98,8 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
 
   const auto expect = [&](int round) {
     if (kHome == Home::kCluster && seat.leads() && round < steps) {
-      ptx::arrive_expecting(team.byte_barrier(seat.tile, round),
-                            plan.rows * plan.blocks * plan.units * sizeof(Element));
+      ptx::mbarrier_arrive_expect_tx(team.byte_barrier(seat.tile, round),
+                                     plan.rows * plan.blocks * plan.units * sizeof(Element));
     }
   };
   // A cluster's two copies take turns. From the round's number, the compiler would work out their
@@ -119,7 +119,7 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
       for (int i = 0; i < kMaxCluster; i += kLanes) {
         if (!wanted || i >= receivers) break;
         const int rank = receiver ^ i;
-        ptx::send(ptx::in_block(copy, rank), packet.words, ptx::in_block(barrier, rank));
+        ptx::st_async(ptx::mapa(copy, rank), packet.words, ptx::mapa(barrier, rank));
       }
       copy = both - copy, barrier ^= team.barrier_offset(0, 1);
     } else {
@@ -253,7 +253,8 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
       };
       if constexpr (kHome == Home::kCluster) {
         if (seat.leads())
-          ptx::arrive_expecting(team.byte_barrier(seat.tile, round), sources * plan.sums_stride);
+          ptx::mbarrier_arrive_expect_tx(team.byte_barrier(seat.tile, round),
+                                         sources * plan.sums_stride);
         with_count<4, 8, 12, 16>(sources, add);
       } else {
         with_count<1, 2, 4, 8>(sources, add);

@@ -44,7 +44,7 @@ __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resid
     *reinterpret_cast<uint4*>(resident_shared + at) = {};
   }
   if (kHome == Home::kCluster && threadIdx.x < 2 * plan.tiles) {
-    ptx::init_phases(team.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
+    ptx::mbarrier_init(team.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
   }
   const int steps = team.steps();
   kHome == Home::kCluster ? ptx::cluster_sync() : __syncthreads();
@@ -52,10 +52,10 @@ __global__ __launch_bounds__(32 * kMaxProductWarps + kCellThreads, 1) void resid
   // Through a shuffle, the compiler knows that the role is the same for a whole warp.
   const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
   if (warp < kMaxProductWarps) {
-    ptx::raise_registers<kProductRegisters>();
+    ptx::setmaxnreg_inc<kProductRegisters>();
     if (warp < plan.product_warps) run_product<Math>(team, warp, steps);
   } else {
-    ptx::lower_registers<kCellRegisters>();
+    ptx::setmaxnreg_dec<kCellRegisters>();
     const Seat seat(plan, threadIdx.x - 32 * kMaxProductWarps, sizeof(typename Math::Element));
     if (seat.tile < plan.tiles) {
       with_cell<Math::kExact>(arguments.problem.cell, [&]<class Cell>(Cell) {

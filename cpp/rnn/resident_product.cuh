@@ -44,9 +44,9 @@ class ProductWarp {
       spilled_ = ptx::kept(team.shared + plan_.spilled_start +
                            warp * plan_.spilled_slots() * kStack * kChunkWeightBytes + 16 * lane);
       for (int i = 0; i < plan_.spilled_slots() * kFragments; ++i) {
-        ptx::copy_async(spilled_ + 512 * i, packed + 32 * (kHeld.slots() * kFragments + i));
+        ptx::cp_async(spilled_ + 512 * i, packed + 32 * (kHeld.slots() * kFragments + i));
       }
-      ptx::commit_copies();
+      ptx::cp_async_commit_group();
     }
 
     // Columns beyond the tile repeat one of its rows.
@@ -75,7 +75,7 @@ class ProductWarp {
 
 #pragma unroll
     for (int i = 0; i < kHeld.slots() * kFragments; ++i) held_[i] = packed[32 * i];
-    ptx::await_copies<0>();
+    ptx::cp_async_wait_group<0>();
   }
 
   __device__ void run(int steps) const {
@@ -103,7 +103,7 @@ class ProductWarp {
       if constexpr (!kSends) team_.give_sums(tile);
       tile = next_tile, round = next_round;
     }
-    if constexpr (kFetchesH) ptx::await_copies<0>();
+    if constexpr (kFetchesH) ptx::cp_async_wait_group<0>();
   }
 
  private:
@@ -136,8 +136,7 @@ class ProductWarp {
                              : (slice * plan_.rows + row) * plan_.sums_stride + at;
       if (kHome == Home::kGrid) offset += rank * plan_.sums_bytes;
       const bool real = position < plan_.extent && row < plan_.rows;
-      targets[run] = {real ? offset : -1,
-                      kSends ? ptx::in_block(team_.shared, real ? rank : 0) : 0};
+      targets[run] = {real ? offset : -1, kSends ? ptx::mapa(team_.shared, real ? rank : 0) : 0};
     }
   }
 
@@ -221,7 +220,7 @@ class ProductWarp {
       if constexpr (kPosts) {
         if (real) mailbox::post(to, sums, outlet.round);
       } else if constexpr (kSends) {
-        if (real) ptx::send(target.block + to, sums.words, target.block + outlet.barrier);
+        if (real) ptx::st_async(target.block + to, sums.words, target.block + outlet.barrier);
       } else {
         if (real) ptx::store_shared(to, sums);
       }

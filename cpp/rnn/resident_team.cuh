@@ -74,10 +74,10 @@ struct Team {
   // of the crossing channel, to poll only once its own part is on the way. The other blocks' parts
   // come at about the same time, and polling sooner would hold them up.
   __device__ int parties() const { return 32 * plan.product_warps + plan.tile_threads; }
-  __device__ void give_operand(int tile) const { ptx::barrier_arrive(1 + tile, parties()); }
-  __device__ void take_operand(int tile) const { ptx::barrier_sync(1 + tile, parties()); }
-  __device__ void give_sums(int tile) const { ptx::barrier_arrive(8 + tile, parties()); }
-  __device__ void take_sums(int tile) const { ptx::barrier_sync(8 + tile, parties()); }
+  __device__ void give_operand(int tile) const { ptx::bar_arrive(1 + tile, parties()); }
+  __device__ void take_operand(int tile) const { ptx::bar_sync(1 + tile, parties()); }
+  __device__ void give_sums(int tile) const { ptx::bar_arrive(8 + tile, parties()); }
+  __device__ void take_sums(int tile) const { ptx::bar_sync(8 + tile, parties()); }
 
   // In a cluster, the crossing channel counts its bytes on one barrier per tile and copy.
   __device__ static int barrier_offset(int tile, int round) { return 16 * tile + 8 * (round & 1); }
@@ -85,7 +85,7 @@ struct Team {
     return shared + barrier_offset(tile, round);
   }
   __device__ void await_crossing(int tile, int round) const {
-    ptx::await_phase(byte_barrier(tile, round), round >> 1 & 1);
+    ptx::mbarrier_wait(byte_barrier(tile, round), round >> 1 & 1);
   }
 
   // In a grid, it goes through a mailbox in global memory.

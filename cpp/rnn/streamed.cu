@@ -64,7 +64,7 @@ __device__ void with_array(Make make, Use use) {
 
 // Raises a counter once all the tile's threads have written their part.
 __device__ void announce(uint32_t* counter) {
-  ptx::barrier_sync(1, kTileThreads);
+  ptx::bar_sync(1, kTileThreads);
   if (threadIdx.x == 0) ptx::raise_counter(counter);
 }
 
@@ -269,10 +269,10 @@ __global__ __launch_bounds__(kThreads, 1) void streamed_recurrence(
   typename Pass::Product ring(arguments.plan);
   const int filler = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0) - kTileThreads / 32;
   if (filler >= 0) {
-    ptx::lower_registers<kFillerRegisters>();
+    ptx::setmaxnreg_dec<kFillerRegisters>();
     if (filler < 2) ring.fill(arguments, filler == 0);
   } else {
-    ptx::raise_registers<kTileRegisters>();
+    ptx::setmaxnreg_inc<kTileRegisters>();
     for (int round = -1; round < arguments.problem.steps; ++round) {
       for (uint32_t index = blockIdx.x; index < arguments.plan.tiles; index += gridDim.x)
         Pass::run(ring, StreamedTile(arguments, index), round);

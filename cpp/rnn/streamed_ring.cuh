@@ -81,8 +81,8 @@ class Ring {
     extern __shared__ __align__(1024) char ring_shared[];
     shared_ = ptx::shared_address(ring_shared);
     if (threadIdx.x < slots_) {
-      ptx::init_phases(filled(threadIdx.x), 2 * ptx::kRunArrivals);
-      ptx::init_phases(freed(threadIdx.x), kTileThreads / 32 * kReleasingLanes);
+      ptx::mbarrier_init(filled(threadIdx.x), 2 * ptx::kBulkArrivals);
+      ptx::mbarrier_init(freed(threadIdx.x), kTileThreads / 32 * kReleasingLanes);
     }
     ptx::publish_to_tensor_cores();
     __syncthreads();
@@ -104,20 +104,20 @@ class Ring {
           from = tile.operand(round) + int64_t(tile.first_row()) * kLineBytes,
           stride = int64_t(p.rows) * kLineBytes;
           ptx::await_counter(tile.counter(0), (round + 1u) * plan.column_tiles * plan.slices);
-          ptx::before_copying_runs();
+          ptx::fence_proxy_async();
         }
         from += tile.first_stage(tile.slice) * stride;
         // Odd rounds go backwards along the depth, and so start with the weights still in L2.
         if (round & 1) from += (tile.stages() - 1) * stride, stride = -stride;
         const int bytes = with_weights ? B::kBytes : tile.rows() * kLineBytes;
         for (int left = tile.stages(); left > 0; --left, from += stride, advance()) {
-          ptx::await_phase(freed(slot_), parity_ ^ 1);
-          ptx::copy_run(stage() + with_weights * A::kBytes, from, bytes, filled(slot_));
+          ptx::mbarrier_wait(freed(slot_), parity_ ^ 1);
+          ptx::cp_async_bulk(stage() + with_weights * A::kBytes, from, bytes, filled(slot_));
         }
       }
     }
-    ptx::commit_copies();
-    ptx::await_copies<0>();
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<0>();
   }
 
   // Rows beyond the problem get sums of whatever the ring held.
@@ -126,7 +126,7 @@ class Ring {
       int last = -1;
 #pragma unroll 1
       for (int left = tile.stages(); left > 0; --left, last = slot_, advance()) {
-        ptx::await_phase(filled(slot_), parity_);
+        ptx::mbarrier_wait(filled(slot_), parity_);
         use();
         if (last >= 0) release(last);
       }
@@ -151,7 +151,7 @@ class Ring {
   }
   __device__ void release(int slot) const {
     __syncwarp();
-    if (threadIdx.x % 32 < kReleasingLanes) ptx::arrive(freed(slot));
+    if (threadIdx.x % 32 < kReleasingLanes) ptx::mbarrier_arrive(freed(slot));
   }
 
   const int slots_;

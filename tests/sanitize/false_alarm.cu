@@ -16,8 +16,8 @@ __global__ void serve_in_turn(int* totals) {
   constexpr int kParties = 32 * (kServers + kClientWarps);
   __shared__ volatile int questions[kClients][kClientWarps][32], answers[kClients][kServers][32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto asked = [](int client) { ptx::barrier_meet(1 + client, kParties); };
-  const auto answered = [](int client) { ptx::barrier_meet(8 + client, kParties); };
+  const auto asked = [](int client) { ptx::barrier_sync(1 + client, kParties); };
+  const auto answered = [](int client) { ptx::barrier_sync(8 + client, kParties); };
   for (int turn = 0; turn < kRounds * kClients; ++turn) {
     const int client = turn % kClients;
     if (warp < kServers) {
