@@ -67,7 +67,7 @@ if(NOT DEFINED ENV{CUDAARCHS})
   # Later cards get the PTX that is made for Ampere anyway. Only the kernels that have a use for
   # clusters or for sleeping at a barrier are compiled a third time.
   foreach(source ${SOURCES})
-    if(source MATCHES "/(resident_clusters|streamed)[.]cu$")
+    if(source MATCHES "/(persistent_clusters|streamed)[.]cu$")
       set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90,code=compute_90)
     elseif(source MATCHES "[.]cu$")
       set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_80,code=compute_80)

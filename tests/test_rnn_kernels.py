@@ -57,7 +57,7 @@ def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, steps=
 
 
 def variants(home, backward, format):
-    """A small layer for each way that the product warps can hold their weights in `home`."""
+    """A small layer for each way that the GEMM warps can hold their weights in `home`."""
     # So that it also fits the code for other cards, which has fewer cell threads.
     device = HOPPER | {"cell_threads": AMPERE["cell_threads"]}
     for holding in range(1, extension.kernels().rnn_holdings + 1):
@@ -77,7 +77,7 @@ def variants(home, backward, format):
 @pytest.mark.parametrize("format", ["bfloat16", "float32"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("home", ["block", "cluster", "grid"])
-def test_resident_variants_agree_with_the_streamed_kernel(home, direction, format):
+def test_persistent_variants_agree_with_the_streamed_kernel(home, direction, format):
     masks, (dtype, _, _, tolerance) = random_masks(37, 7), FORMATS[format]
     chosen = list(variants(home, direction == "backward", 2 * (format == "float32")))
     assert len(chosen) >= 6

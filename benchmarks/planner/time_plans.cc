@@ -39,7 +39,7 @@ float time_cycles(const Shape& shape, const Plan& plan) {
   for (cudaEvent_t& event : events) {
     const Problem p = problem_for(shape);
     plan.home == Home::kStreamed ? run_streamed(p, current_device(), nullptr)
-                                 : run_resident(p, plan, nullptr);
+                                 : run_persistent(p, plan, nullptr);
     check(cudaEventCreate(&event), "making an event");
     check(cudaEventRecord(event), "recording an event");
   }

@@ -1,4 +1,4 @@
-// A resident step lasts as long as one tile's round trip, or as long as all tiles need of the
+// A persistent step lasts as long as one tile's round trip, or as long as all tiles need of the
 // busiest resource.
 #include "rnn/estimate.h"
 
@@ -19,13 +19,13 @@ float all_units(const Shape& shape) { return float(shape.layers()) * shape.rows 
 
 float product_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
   const int slots = plan.passes * plan.chunks, stack = plan.held.stack;
-  const float rate = (plan.product_warps > 4 ? 1 : cost.lone_warp) *
+  const float rate = (plan.gemm_warps > 4 ? 1 : cost.lone_warp) *
                      (shape.format == Format::kFloat32 ? cost.exact_product : 1);
   const float emitting =
       plan.passes * stack * cost.emitted_piece + plan.sums_bytes / 1024.f * cost.sums_kilobyte;
   return 2 * slots * stack * cost.product * rate +
-         plan.spilled_slots() * stack * plan.product_warps * cost.spilled_piece / kMaxProductWarps +
-         plan.product_warps * slots * cost.operand_load + !shape.backward * emitting;
+         plan.spilled_slots() * stack * plan.gemm_warps * cost.spilled_piece / kMaxGemmWarps +
+         plan.gemm_warps * slots * cost.operand_load + !shape.backward * emitting;
 }
 
 // What a grid's threads spend on their packets: forward the product's, and backward the cells'.
@@ -73,8 +73,8 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
                            ? cost.narrow[pass][plan.piece_bytes / 32]
                            : 1;
   const float transfer = (kilobytes * cost.kilobyte[pass][home] + messages * cost.message) * narrow;
-  const float waits = cost.latency[pass][home] + plan.blocks * cost.block[home] +
-                      plan.product_warps * cost.warp[pass];
+  const float waits =
+      cost.latency[pass][home] + plan.blocks * cost.block[home] + plan.gemm_warps * cost.warp[pass];
   float turn = cost.turn[pass][home] + kilobytes * cost.turn_kilobyte[pass][home];
   if (grid && !pass) turn += packets + !prefetches_h(plan.tiles) * cost.turn_with_fetch;
 
@@ -89,7 +89,7 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
       grid * teams / waves * plan.blocks * plan.tiles * kilobytes * cost.mailbox_kilobyte[pass],
       sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte,
   });
-  const float pieces = plan.product_warps * plan.passes * plan.chunks * plan.held.stack;
+  const float pieces = plan.gemm_warps * plan.passes * plan.chunks * plan.held.stack;
   return cost.launch[home] + plan.weight_bytes / 1024 * cost.packed_kilobyte +
          waves * (cost.wave[home] + pieces * cost.held_piece + step * shape.steps);
 }

@@ -8,7 +8,7 @@ namespace seqops::rnn {
 // In cycles, or as factors. `make planner` fits them to the times of thousands of plans, and writes
 // the new values here. Arrays go by pass (forward, backward), and then by home.
 struct Costs {
-  // The product warps
+  // The GEMM warps
   float product = 8.78, lone_warp = 0.734, exact_product = 6.49;
   float spilled_piece = 46.0, operand_load = 1.32, emitted_piece = 10.5, sums_kilobyte = 5.12;
   float turn[2][3] = {{91.5, 119, 245}, {162, 203, 288}}, turn_with_fetch = 71.5;

@@ -80,7 +80,7 @@ void run(const Call& call, const Problem& problem) {
     if (plan.home == Home::kStreamed) {
       run_streamed(some, device, call.stream);
     } else {
-      run_resident(some, plan, call.stream);
+      run_persistent(some, plan, call.stream);
     }
   }
 }

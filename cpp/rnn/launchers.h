@@ -8,7 +8,7 @@ namespace seqops::rnn {
 // The limits of the current device.
 const Device& current_device();
 
-void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream);
+void run_persistent(const Problem& problem, const Plan& plan, cudaStream_t stream);
 void run_streamed(const Problem& problem, const Device& device, cudaStream_t stream);
 
 }  // namespace seqops::rnn

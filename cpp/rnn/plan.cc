@@ -10,7 +10,7 @@ namespace {
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 
-// Fills in how the product warps share the work. False if `plan.held` cannot take it.
+// Fills in how the GEMM warps share the work. False if `plan.held` cannot take it.
 bool divide_product(Plan& plan, const Shape& shape) {
   const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
   const int depth =
@@ -20,9 +20,9 @@ bool divide_product(Plan& plan, const Shape& shape) {
   // In a grid each warp fetches its own slice of h, so no two should share one.
   const bool alone = plan.home == Home::kGrid && !shape.backward;
   const int stacks = ceil_div(plan.extent, 16 * held.stack);
-  plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxProductWarps / plan.slices));
+  plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxGemmWarps / plan.slices));
   plan.chunks = std::max(held.chunks, ceil_div(depth, plan.slices));
-  plan.product_warps = ceil_div(stacks, plan.passes) * plan.slices;
+  plan.gemm_warps = ceil_div(stacks, plan.passes) * plan.slices;
   const bool wasteful = plan.passes > stacks || 3 * plan.slices * plan.chunks > 4 * depth;
   return !wasteful && held.spills == (plan.spilled_slots() > 0);
 }
@@ -50,7 +50,7 @@ bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t works
   const int operands = grid && !shape.backward ? 2 : 2 * plan.tiles;
   const bool direct = grid && shape.backward && !stages_sums(plan.strand);
   const int sums = direct ? 0 : plan.tiles << doubles_sums(plan.home, shape.backward);
-  const int64_t slot_bytes = plan.product_warps * plan.held.stack * kChunkWeightBytes;
+  const int64_t slot_bytes = plan.gemm_warps * plan.held.stack * kChunkWeightBytes;
   plan.sums_start = round_up(kBarrierBytes + operands * plan.operand_bytes, 128);
   plan.spilled_start = round_up(plan.sums_start + sums * plan.sums_bytes, 128);
   const int64_t shared = plan.spilled_start + plan.spilled_slots() * slot_bytes;
@@ -121,7 +121,7 @@ class Search {
       if (!allows(fixed_.holding, plan.holding + 1)) continue;
       if (!is_compiled(plan.held, plan.home, shape_.backward, element_bytes(shape_.format)))
         continue;
-      for (plan.slices = 1; plan.slices <= kMaxProductWarps; plan.slices *= 2) {
+      for (plan.slices = 1; plan.slices <= kMaxGemmWarps; plan.slices *= 2) {
         if (!divide_product(plan, shape_)) continue;
         if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
         plan.cycles = estimate_cycles(plan, shape_);
@@ -172,14 +172,14 @@ int groups_at_once(const Shape& shape, const Device& device, int64_t workspace_b
 
 std::array<WorkspaceTerm, 4> workspace_terms(int gates, int units, int directions,
                                              int element_bytes, bool backward) {
-  constexpr int64_t kMostBlocks = 160, kMostResidentBytes = kMostBlocks * 352 * 1024;
-  // The weights, packed for a resident kernel or in whole tiles for the streamed one.
+  constexpr int64_t kMostBlocks = 160, kMostPersistentBytes = kMostBlocks * 352 * 1024;
+  // The weights, packed for a persistent kernel or in whole tiles for the streamed one.
   const int64_t padded = units + 64, tiled = round_up(units, kStreamedTile);
   const int64_t packed = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
   const int64_t column_tiles = tiled / kStreamedTile;
   const int64_t counters = (1 + column_tiles) * StreamedPlan::kCounterBytes;
   const int64_t weights =
-      std::max(gates * tiled * tiled * element_bytes, std::min(packed, kMostResidentBytes));
+      std::max(gates * tiled * tiled * element_bytes, std::min(packed, kMostPersistentBytes));
 
   // Streamed: two copies of a row's operand, its share of the counters, and backward its sums.
   // Those have more slices only while each slice of each tile can have a block of its own.

@@ -19,7 +19,7 @@ enum class Home {
 };
 constexpr std::array<std::string_view, 4> kHomeNames{"block", "cluster", "grid", "streamed"};
 
-constexpr int kMaxProductWarps = 8;
+constexpr int kMaxGemmWarps = 8;
 constexpr int kMaxCluster = 16;
 constexpr int kMaxTiles = 7;     // a tile takes two of a block's 16 named barriers
 constexpr int kTileRows = 8;     // the width of a tensor-core product
@@ -27,7 +27,7 @@ constexpr int kChunkBytes = 64;  // the depth that one load of the operand cover
 constexpr int kChunkWeightBytes = 16 * kChunkBytes;
 constexpr int kBarrierBytes = 128;  // at the start of shared memory
 
-// What a product warp holds in registers: `passes` x `chunks` x `stack` pieces of weights, of
+// What a GEMM warp holds in registers: `passes` x `chunks` x `stack` pieces of weights, of
 // kChunkWeightBytes each. Each holding is compiled apart, since a branch costs as much as a
 // product. One that `spills` goes on with more chunks and passes from shared memory.
 struct Holding {
@@ -60,7 +60,7 @@ constexpr bool prefetches_h(int tiles) { return tiles > 2; }
 
 struct Device {
   int multiprocessors, shared_bytes;
-  int cell_threads;  // that a resident block has beside its product warps
+  int cell_threads;  // that a persistent block has beside its GEMM warps
   // How many clusters of each size run at once. All zero on a card without clusters.
   std::array<int, kMaxCluster + 1> clusters;
   auto operator<=>(const Device&) const = default;
@@ -81,13 +81,13 @@ struct Overrides {
 //   backward   all units          own units' gates   partial sums go to the units' owners
 //
 // The depth is cut into `slices` of `chunks` chunks, and the extent into stacks of 16-row pieces.
-// A product warp has one slice, and makes `passes` passes over it, each for one stack.
+// A GEMM warp has one slice, and makes `passes` passes over it, each for one stack.
 struct Plan {
   Home home;
   int blocks, units, tiles, rows;
   uint32_t per_unit;  // 2^32 / units, rounded up
   int strand;         // units per cell thread
-  int product_warps, tile_threads;
+  int gemm_warps, tile_threads;
   int holding;  // the index of `held`
   Holding held;
   int extent, slices, chunks, passes;
@@ -122,7 +122,7 @@ constexpr bool doubles_sums(Home home, bool backward) {
   return home == Home::kCluster && backward;
 }
 
-// Every resident plan that fits.
+// Every persistent plan that fits.
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
                             const Overrides& overrides);
 

@@ -197,7 +197,8 @@ class ForwardStrand {
   State state_[kUnits];
 };
 
-// A step is `fetch`, `prepare`, `absorb` (the product of the step after), `retreat`, and `store`.
+// A step is `fetch`, `prepare`, `absorb` (the product of the step after), `backward_step`, and
+// `store`.
 template <class Math, class Cell, int kUnits>
 class BackwardStrand {
  public:
@@ -302,7 +303,7 @@ class BackwardStrand {
   }
 
   // Step -1 changes nothing.
-  __device__ Outputs retreat(const Problem& p, int step, const Prepared& ready) {
+  __device__ Outputs backward_step(const Problem& p, int step, const Prepared& ready) {
     const bool active = uint32_t(step) < track.length;
     Outputs out;
 #pragma unroll

@@ -243,7 +243,7 @@ struct Backward {
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
               if (!strands[i].track.real) break;
-              const auto out = strands[i].retreat(p, step, strands[i].prepare(p, in[i]));
+              const auto out = strands[i].backward_step(p, step, strands[i].prepare(p, in[i]));
 #pragma unroll
               for (int g = 0; g < Cell::kGates; ++g) {
                 float sides[kStrand];

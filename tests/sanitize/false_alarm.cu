@@ -1,6 +1,6 @@
 // A kernel with no race, in which racecheck reports some: `make sanitize ARGS=false-alarm`.
 //
-// It has the pattern of the resident recurrence: some warps serve several clients in turn, each
+// It has the pattern of the persistent recurrence: some warps serve several clients in turn, each
 // through barriers of its own. Every write has a barrier with all its readers on either side. The
 // reports go away with one client.
 #include "common/ptx.cuh"

@@ -13,8 +13,8 @@ int main(int count, char** arguments) {
       {"depthwise", conv::depthwise_layers},
       {"dense", conv::dense_layers},
       {"streamed", rnn::streamed_layers},
-      {"cells", rnn::resident_cells},
-      {"holdings", rnn::resident_holdings}};
+      {"cells", rnn::persistent_cells},
+      {"holdings", rnn::persistent_holdings}};
   const char* formats[] = {"bf16", "f16", "tf32", "f32"};
   const std::string wanted = count > 1 ? arguments[1] : "";
   bool found = wanted == "false-alarm";

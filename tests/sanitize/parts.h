@@ -48,8 +48,8 @@ class Buffers {
 void false_alarm();
 
 namespace rnn {
-void resident_cells(Format format);
-void resident_holdings(Format format);
+void persistent_cells(Format format);
+void persistent_holdings(Format format);
 void streamed_layers(Format format);
 }  // namespace rnn
 

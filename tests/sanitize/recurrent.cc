@@ -47,13 +47,13 @@ void run_new_plans(const Shape& shape, std::set<std::pair<Home, int>>& seen, Kin
 #endif
     if (!seen.emplace(plan.home, kind(plan)).second) continue;
     Buffers buffers;
-    run_resident(problem_for(shape, plan.workspace_bytes, buffers), plan, nullptr);
+    run_persistent(problem_for(shape, plan.workspace_bytes, buffers), plan, nullptr);
   }
 }
 
 }  // namespace
 
-void resident_cells(Format format) {
+void persistent_cells(Format format) {
   for (const bool backward : {false, true}) {
     for (const CellKind cell : kCells) {
       std::set<std::pair<Home, int>> seen;
@@ -71,7 +71,7 @@ void resident_cells(Format format) {
   }
 }
 
-void resident_holdings(Format format) {
+void persistent_holdings(Format format) {
   for (const bool backward : {false, true}) {
     std::set<std::pair<Home, int>> seen;
     for (int units = 24; units < 1024; units += 32) {

@@ -1,4 +1,4 @@
-// The resident kernels. Each number format has its own file, to compile in parallel. The kernels
+// The persistent kernels. Each number format has its own file, to compile in parallel. The kernels
 // for clusters have one too, as their PTX must be newer than that of the others.
 #pragma once
 
@@ -6,15 +6,15 @@
 
 namespace seqops::rnn {
 
-struct ResidentArguments {
+struct PersistentArguments {
   Problem problem;
   Plan plan;
   int first_team;  // of this launch
 };
 
-using ResidentKernel = void (*)(ResidentArguments);
+using PersistentKernel = void (*)(PersistentArguments);
 
 template <class Math, Home kHome>
-ResidentKernel resident_kernel(bool backward);
+PersistentKernel persistent_kernel(bool backward);
 
 }  // namespace seqops::rnn

@@ -1,19 +1,19 @@
-// Launches the resident kernels, and measures what they can have of a device.
+// Launches the persistent kernels, and measures what they can have of a device.
 #include <map>
 
 #include "common/math.cuh"
 #include "rnn/launchers.h"
-#include "rnn/resident_weights.cuh"
+#include "rnn/persistent_weights.cuh"
 
 namespace seqops::rnn {
 namespace {
 
-ResidentKernel kernel_for(Format format, bool backward, Home home) {
+PersistentKernel kernel_for(Format format, bool backward, Home home) {
   using enum Home;
   return with_math<false>(format, [&]<class Math>(Math) {
-    if (home == kBlock) return resident_kernel<Math, kBlock>(backward);
-    if (home == kCluster) return resident_kernel<Math, kCluster>(backward);
-    return resident_kernel<Math, kGrid>(backward);
+    if (home == kBlock) return persistent_kernel<Math, kBlock>(backward);
+    if (home == kCluster) return persistent_kernel<Math, kCluster>(backward);
+    return persistent_kernel<Math, kGrid>(backward);
   });
 }
 
@@ -31,7 +31,7 @@ Device measure_device() {
   const bool clusters = device_attribute(cudaDevAttrClusterLaunch);
   const void* kernel = reinterpret_cast<const void*>(
       kernel_for(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock));
-  device.cell_threads = block_threads(kernel) - 32 * kMaxProductWarps;
+  device.cell_threads = block_threads(kernel) - 32 * kMaxGemmWarps;
   // A card with clusters may be running a build that has only Ampere's PTX.
   if (!clusters || attributes_of(kernel).ptxVersion < 90) return device;
   allow_all_shared_memory(kernel);
@@ -59,15 +59,15 @@ const Device& current_device() {
   return known.at(ordinal);
 }
 
-void run_resident(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+void run_persistent(const Problem& problem, const Plan& plan, cudaStream_t stream) {
   problem.require_aligned_strands(plan.strand);
-  ResidentArguments arguments{problem, plan, 0};
+  PersistentArguments arguments{problem, plan, 0};
   with_math<false>(problem.format, [&]<class Math>(Math) {
     launch(pack_weights<Math>, {grid_size(ceil_div(plan.weight_bytes / 16, 256)), 256}, stream,
            arguments);
   });
 
-  const ResidentKernel recurrence = kernel_for(problem.format, problem.backward, plan.home);
+  const PersistentKernel recurrence = kernel_for(problem.format, problem.backward, plan.home);
   const void* kernel = reinterpret_cast<const void*>(recurrence);
   const bool grid = plan.home == Home::kGrid;
   const int cluster = plan.home == Home::kCluster ? plan.blocks : 1;

@@ -1,14 +1,14 @@
-// The product warps of a resident kernel. They hold the weights for the whole sequence, as the
+// The GEMM warps of a persistent kernel. They hold the weights for the whole sequence, as the
 // A operand of mma.sync, and multiply each tile's operand by them in turn. They know no cell.
 #pragma once
 
 #include "rnn/mailbox.cuh"
-#include "rnn/resident_weights.cuh"
+#include "rnn/persistent_weights.cuh"
 
 namespace seqops::rnn {
 
 template <class Math, class Team, Holding kHeld>
-class ProductWarp {
+class GemmWarp {
   static constexpr bool kBackward = Team::kBackward;
   static constexpr Home kHome = Team::kHome;
   static constexpr bool kFetchesH = kHome == Home::kGrid && !kBackward;
@@ -34,10 +34,10 @@ class ProductWarp {
   };
 
  public:
-  __device__ ProductWarp(const Team& team, int warp) : team_(team), plan_(team.plan), warp_(warp) {
+  __device__ GemmWarp(const Team& team, int warp) : team_(team), plan_(team.plan), warp_(warp) {
     const int lane = threadIdx.x % 32, slots = plan_.passes * plan_.chunks;
     const int64_t owner =
-        (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.product_warps + warp;
+        (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.gemm_warps + warp;
     const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) +
                           owner * slots * kFragments * 32 + lane;
     if constexpr (kHeld.spills) {
@@ -123,8 +123,7 @@ class ProductWarp {
   __device__ void find_targets(Target (&targets)[kRuns], int pass) const {
     constexpr StackOrder kOrder(kStack, sizeof(Sum));
     const int lane = threadIdx.x % 32, row = lane % 4, slice = warp_ & plan_.slices - 1;
-    const int first =
-        (pass * plan_.product_warps + warp_ >> __popc(plan_.slices - 1)) * 16 * kStack;
+    const int first = (pass * plan_.gemm_warps + warp_ >> __popc(plan_.slices - 1)) * 16 * kStack;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int position = first + kOrder.position(lane / 4, run * kOrder.longest);

@@ -1,9 +1,9 @@
-// The cell warps of a resident kernel. Each belongs to one tile and holds its state. Once a warp
+// The cell warps of a persistent kernel. Each belongs to one tile and holds its state. Once a warp
 // has passed on the next operand, it does its global traffic while the product runs.
 #pragma once
 
 #include "rnn/mailbox.cuh"
-#include "rnn/resident_weights.cuh"
+#include "rnn/persistent_weights.cuh"
 
 namespace seqops::rnn {
 
@@ -11,11 +11,11 @@ namespace seqops::rnn {
 constexpr int kPrefetchSteps = 8;
 
 // A cell thread's place in its tile. Threads are in the order of what crosses between blocks.
-struct Seat {
+struct ThreadCoords {
   int tile, warp, thread, row, unit;
   bool taken;  // the last warp of a tile may have threads left over
 
-  __device__ Seat(const Plan& plan, int cell_thread, int element_bytes) {
+  __device__ ThreadCoords(const Plan& plan, int cell_thread, int element_bytes) {
     tile = __shfl_sync(ptx::kAllLanes, cell_thread / plan.tile_threads, 0);
     warp = cell_thread % plan.tile_threads / 32;
     taken = cell_thread % plan.tile_threads < plan.rows * plan.units / plan.strand;
@@ -78,41 +78,42 @@ __device__ inline WidePack<Element> pool(const Pack<Element, kUnits>& own) {
 }
 
 template <class Math, class Cell, int kUnits, Home kHome>
-__device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int steps) {
+__device__ void run_cells(const Team<false, kHome>& team, const ThreadCoords& coords, int steps) {
   using Element = typename Math::Element;
   constexpr int kLanes = kWide<Element> / kUnits, kSums = kUnits * Cell::kGates;
   constexpr int kVector = sums_per_read(kUnits, Cell::kGates);
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
-  auto strand = seat.strand<ForwardStrand<Math, Cell, kUnits>>(team);
+  auto strand = coords.strand<ForwardStrand<Math, Cell, kUnits>>(team);
   const int place =
-      team.place_in_h(seat.row, (team.rank * plan.units + seat.unit) * int(sizeof(Element)));
-  const int offset = ptx::kept((kHome == Home::kGrid ? 0 : team.shared + team.operand(seat.tile)) +
-                               (kHome == Home::kBlock ? place : place & ~15));
-  const int sums = ptx::kept(team.shared + team.sums(seat.tile) + seat.row * plan.sums_stride +
-                             seat.unit / kUnits * kVector * 4);
+      team.place_in_h(coords.row, (team.rank * plan.units + coords.unit) * int(sizeof(Element)));
+  const int offset =
+      ptx::kept((kHome == Home::kGrid ? 0 : team.shared + team.operand(coords.tile)) +
+                (kHome == Home::kBlock ? place : place & ~15));
+  const int sums = ptx::kept(team.shared + team.sums(coords.tile) + coords.row * plan.sums_stride +
+                             coords.unit / kUnits * kVector * 4);
   // The lanes of a packet share out its receivers, and each block starts with different ones.
   const int lane = threadIdx.x % kLanes, shift = team.rank & ((plan.blocks & -plan.blocks) - 1);
-  const int receivers = ptx::kept(seat.taken ? plan.blocks - lane : 0),
+  const int receivers = ptx::kept(coords.taken ? plan.blocks - lane : 0),
             receiver = ptx::kept(lane ^ shift);
 
   const auto expect = [&](int round) {
-    if (kHome == Home::kCluster && seat.leads() && round < steps) {
-      ptx::mbarrier_arrive_expect_tx(team.byte_barrier(seat.tile, round),
+    if (kHome == Home::kCluster && coords.leads() && round < steps) {
+      ptx::mbarrier_arrive_expect_tx(team.byte_barrier(coords.tile, round),
                                      plan.rows * plan.blocks * plan.units * sizeof(Element));
     }
   };
   // A cluster's two copies take turns. From the round's number, the compiler would work out their
   // addresses only once h is ready.
   const uint32_t both = 2 * offset + team.operand_copy(1);
-  uint32_t copy = offset, barrier = ptx::kept(team.byte_barrier(seat.tile, 0));
+  uint32_t copy = offset, barrier = ptx::kept(team.byte_barrier(coords.tile, 0));
   const auto publish = [&](int round) {
     const bool wanted = round < steps;
     float h[kUnits];
     strand.read_h(h);
     if constexpr (kHome == Home::kBlock) {
-      if (seat.taken) ptx::store_shared(offset, as_operand<Math>(h));
-      if (wanted) team.give_operand(seat.tile);
+      if (coords.taken) ptx::store_shared(offset, as_operand<Math>(h));
+      if (wanted) team.give_operand(coords.tile);
     } else if constexpr (kHome == Home::kCluster) {
       const auto packet = pool(as_operand<Math>(h));
 #pragma unroll
@@ -126,14 +127,14 @@ __device__ void run_cells(const Team<false, kHome>& team, const Seat& seat, int 
       const bool first = lane == 0;
       if (first) h[0] = mailbox::spare_a_bit<Element>(h[0]);
       const auto packet = pool(as_operand<Math>(h));
-      if (wanted && seat.taken && first)
-        mailbox::post(team.mailbox(seat.tile, round) + offset, packet, round);
-      if (wanted) team.give_operand(seat.tile);
+      if (wanted && coords.taken && first)
+        mailbox::post(team.mailbox(coords.tile, round) + offset, packet, round);
+      if (wanted) team.give_operand(coords.tile);
     }
   };
   const auto receive = [&](auto slices, float* product, int round) {
     const uint32_t from = sums + team.sums_copy(round);
-    team.take_sums(seat.tile);
+    team.take_sums(coords.tile);
 #pragma unroll
     for (int i = 0; i < kSums; i += kVector) {
       add_up<float, kVector, decltype(slices)::value>(
@@ -219,22 +220,22 @@ __device__ inline void collect_sources(float (&total)[kUnits], uint32_t stage, c
 }
 
 template <class Math, class Cell, int kUnits, Home kHome>
-__device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int steps) {
+__device__ void run_cells(const Team<true, kHome>& team, const ThreadCoords& coords, int steps) {
   using Element = typename Math::Element;
   constexpr bool kGrid = kHome == Home::kGrid;
   // These steps are long enough to wait for a load, and have no registers to spare.
   constexpr bool kFetchesLate = kUnits == 4;
   const Problem& p = team.problem;
   const Plan& plan = team.plan;
-  auto strand = seat.strand<BackwardStrand<Math, Cell, kUnits>>(team);
+  auto strand = coords.strand<BackwardStrand<Math, Cell, kUnits>>(team);
   const int operand =
-      ptx::kept(team.shared + team.operand(seat.tile) + seat.row * plan.operand_stride +
-                seat.unit * Cell::kGates * int(sizeof(Element)));
+      ptx::kept(team.shared + team.operand(coords.tile) + coords.row * plan.operand_stride +
+                coords.unit * Cell::kGates * int(sizeof(Element)));
   // In a grid a lane reads one of its warp's packets, though not the one with its own strand.
   constexpr int kStrandBytes = kUnits * sizeof(Element);
-  const int packet = seat.warp * 32 * kStrandBytes + threadIdx.x % (2 * kStrandBytes) * 16;
-  const int sums =
-      ptx::kept(team.shared + team.sums(seat.tile) + (kGrid ? packet : seat.thread * kStrandBytes));
+  const int packet = coords.warp * 32 * kStrandBytes + threadIdx.x % (2 * kStrandBytes) * 16;
+  const int sums = ptx::kept(team.shared + team.sums(coords.tile) +
+                             (kGrid ? packet : coords.thread * kStrandBytes));
   const bool reads = packet < plan.sums_stride;
 
   const auto receive = [&](int round) {
@@ -242,18 +243,19 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
     float product[kUnits] = {};
     if constexpr (kGrid) {
       const char* from =
-          ptx::settled(team.mailbox(seat.tile, round) + team.rank * plan.sums_bytes + packet);
-      team.take_sums(seat.tile);
+          ptx::settled(team.mailbox(coords.tile, round) + team.rank * plan.sums_bytes + packet);
+      team.take_sums(coords.tile);
       collect_sources<Element>(product, sums, from, reads ? sources : 0, plan.sums_stride, round);
     } else {
       const uint32_t from = sums + team.sums_copy(round);
       const auto add = [&](auto count) {
-        kHome == Home::kCluster ? team.await_crossing(seat.tile, round) : team.take_sums(seat.tile);
+        kHome == Home::kCluster ? team.await_crossing(coords.tile, round)
+                                : team.take_sums(coords.tile);
         add_up<Element, kUnits, decltype(count)::value>(product, from, plan.sums_stride);
       };
       if constexpr (kHome == Home::kCluster) {
-        if (seat.leads())
-          ptx::mbarrier_arrive_expect_tx(team.byte_barrier(seat.tile, round),
+        if (coords.leads())
+          ptx::mbarrier_arrive_expect_tx(team.byte_barrier(coords.tile, round),
                                          sources * plan.sums_stride);
         with_count<4, 8, 12, 16>(sources, add);
       } else {
@@ -265,14 +267,14 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
 
   const uint32_t both = 2 * operand + team.operand_copy(1);
   uint32_t copy = operand;
-  const auto retreat = [&](int round, const auto& ready) {
-    const auto out = strand.retreat(p, steps - 1 - round, ready);
+  const auto backward_step = [&](int round, const auto& ready) {
+    const auto out = strand.backward_step(p, steps - 1 - round, ready);
     float sides[kUnits * Cell::kGates];
 #pragma unroll
     for (int i = 0; i < kUnits * Cell::kGates; ++i)
       sides[i] = out.hidden_side(i / Cell::kGates, i % Cell::kGates);
-    if (seat.taken) ptx::store_shared(copy, as_operand<Math>(sides));
-    if (round < steps) team.give_operand(seat.tile);
+    if (coords.taken) ptx::store_shared(copy, as_operand<Math>(sides));
+    if (round < steps) team.give_operand(coords.tile);
     copy = both - copy;
     return out;
   };
@@ -282,7 +284,7 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
   auto next = strand.fetch(p, max(steps - 2, 0));
   for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step)
     strand.prefetch(p, step);
-  auto out = retreat(0, strand.prepare(p, last));
+  auto out = backward_step(0, strand.prepare(p, last));
   // The loop ends where the product takes over, so the compiler can put nothing else before that.
 #pragma unroll 1
   for (int round = 0; round < steps; ++round) {
@@ -293,7 +295,7 @@ __device__ void run_cells(const Team<true, kHome>& team, const Seat& seat, int s
     if constexpr (!kFetchesLate) next = strand.fetch(p, max(step - 2, 0));
     strand.prefetch(p, max(step - kPrefetchSteps, 0));
     receive(round);
-    out = retreat(round + 1, ready);
+    out = backward_step(round + 1, ready);
   }
   strand.finish(p);
   strand.store_bias_gradient(p);

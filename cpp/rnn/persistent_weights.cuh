@@ -1,7 +1,7 @@
-// The order in which the product warps hold the weights, and the kernel that puts them in it.
+// The order in which the GEMM warps hold the weights, and the kernel that puts them in it.
 #pragma once
 
-#include "rnn/resident_team.cuh"
+#include "rnn/persistent_team.cuh"
 
 namespace seqops::rnn {
 
@@ -26,7 +26,7 @@ constexpr int sums_per_read(int strand, int gates) { return access_bytes(4 * str
 // Writes [layer][block][warp][slot][stack][2][lane], 16 bytes each, as mma.sync's A operand. A slot
 // is one chunk of one pass: first those that a warp holds, then the spilled ones in order of use.
 template <class Math>
-__global__ void pack_weights(const __grid_constant__ ResidentArguments arguments) {
+__global__ void pack_weights(const __grid_constant__ PersistentArguments arguments) {
   using Element = typename Math::Element;
   const Problem& p = arguments.problem;
   const Plan& plan = arguments.plan;
@@ -36,7 +36,7 @@ __global__ void pack_weights(const __grid_constant__ ResidentArguments arguments
   Digits digits{uint32_t(index / 64)};
   const int lane = index % 32, half = index / 32 % 2, piece = digits.take(held.stack);
   const int slot = digits.take(plan.passes * plan.chunks), slice = digits.take(plan.slices);
-  const int columns = plan.product_warps / plan.slices, column = digits.take(columns);
+  const int columns = plan.gemm_warps / plan.slices, column = digits.take(columns);
   const int rank = digits.take(plan.blocks), layer = digits.rest;
 
   int pass = slot / plan.chunks, chunk = slot % plan.chunks;

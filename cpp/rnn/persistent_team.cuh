@@ -1,18 +1,18 @@
-// What the warps of a resident kernel share: their place in the plan, their buffers, and the way
+// What the warps of a persistent kernel share: their place in the plan, their buffers, and the way
 // that data passes between the product and the cells.
 //
-// A tile goes round two channels. The operand goes from cell warps to product warps, and the sums
+// A tile goes round two channels. The operand goes from cell warps to GEMM warps, and the sums
 // come back. One channel stays in the block; the other crosses the team (plan.h says which).
 // Neither needs a signal that a buffer is free again: nothing can be written for round r + 2 until
 // everyone has answered round r + 1, and so has read round r. Two copies are therefore enough.
 #pragma once
 
-#include "rnn/resident.h"
+#include "rnn/persistent.h"
 #include "rnn/strand.cuh"
 
 namespace seqops::rnn {
 
-extern __shared__ __align__(128) char resident_shared[];
+extern __shared__ __align__(128) char persistent_shared[];
 
 // Columns 2j and 2j + 1 of a product are rows j and upper_row(j) of the tile. A tile of four rows
 // then needs only half the stores, and the two rows' parities put them in different banks.
@@ -26,11 +26,11 @@ struct Team {
   const Problem& problem;
   const Plan& plan;
   int rank, slot, layer, first_row;
-  uint32_t shared;  // the address of resident_shared
+  uint32_t shared;  // the address of persistent_shared
 
-  __device__ explicit Team(const ResidentArguments& a) : problem(a.problem), plan(a.plan) {
+  __device__ explicit Team(const PersistentArguments& a) : problem(a.problem), plan(a.plan) {
     rank = kHome == Home::kBlock ? 0 : blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
-    shared = ptx::kept(ptx::shared_address(resident_shared));
+    shared = ptx::kept(ptx::shared_address(persistent_shared));
     const int team = a.first_team + slot;
     layer = team / plan.teams_per_layer;
     first_row = team % plan.teams_per_layer * plan.tiles * plan.rows;
@@ -73,7 +73,7 @@ struct Team {
   // Hand-overs inside the block use one named barrier per tile and channel. A grid also uses that
   // of the crossing channel, to poll only once its own part is on the way. The other blocks' parts
   // come at about the same time, and polling sooner would hold them up.
-  __device__ int parties() const { return 32 * plan.product_warps + plan.tile_threads; }
+  __device__ int parties() const { return 32 * plan.gemm_warps + plan.tile_threads; }
   __device__ void give_operand(int tile) const { ptx::bar_arrive(1 + tile, parties()); }
   __device__ void take_operand(int tile) const { ptx::bar_sync(1 + tile, parties()); }
   __device__ void give_sums(int tile) const { ptx::bar_arrive(8 + tile, parties()); }
