@@ -72,10 +72,10 @@ def round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
-def pad_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
-    """`x` with zeros appended along `axis` up to `size`."""
+def pad_axis(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:
+    """`x` with zeros appended along `axis` up to `size`, or as `jnp.pad` would in that `mode`."""
     if x.shape[axis] == size:
         return x
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
-    return jnp.pad(x, widths)
+    return jnp.pad(x, widths, mode)

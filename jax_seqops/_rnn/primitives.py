@@ -19,7 +19,8 @@ from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn import reference
-from jax_seqops._rnn.products import Products, own_buffers
+from jax_seqops._rnn.barriers import own_buffers
+from jax_seqops._rnn.products import Products
 from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES
 
 
@@ -38,9 +39,7 @@ class _Layer:
     def pad(self, x: jax.Array, mode: str = "constant") -> jax.Array:
         """Pads the last axis, which holds H units for each of some gates."""
         count = x.shape[-1] // self.hidden
-        x = x.reshape(*x.shape[:-1], count, self.hidden)
-        if self.units > self.hidden:
-            x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, self.units - self.hidden)], mode)
+        x = numerics.pad_axis(x.reshape(*x.shape[:-1], count, self.hidden), -1, self.units, mode)
         return x.reshape(*x.shape[:-2], count * self.units)
 
     def trim(self, x: jax.Array) -> jax.Array:

@@ -11,8 +11,8 @@ from jax import lax
 from jax_seqops._core import checks, numerics
 from jax_seqops._core.layout import Arrays
 from jax_seqops._dropout.api import check_key, check_rate, dropout
+from jax_seqops._rnn.barriers import own_buffers, own_operands
 from jax_seqops._rnn.primitives import layer_op
-from jax_seqops._rnn.products import own_buffers, own_operands
 from jax_seqops._rnn.projection import projected_layer
 from jax_seqops._rnn.reference import Config
 from jax_seqops._rnn.weights import (
