@@ -70,3 +70,18 @@ def programs_compile_once(tmp_path_factory):
 def bounded_caches():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def other_frameworks_settings():
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
