@@ -68,8 +68,10 @@ class Convolution:
         return 2 * positions * self.taps * self.inputs * self.outputs // self.groups
 
     def data(self) -> Data:
-        near, far = (self.outputs, self.inputs) if self.transposed else (self.inputs, self.outputs)
-        shape = self.taps, near // self.groups, far
+        c_in, c_out = (
+            (self.outputs, self.inputs) if self.transposed else (self.inputs, self.outputs)
+        )
+        shape = self.taps, c_in // self.groups, c_out
         weights = normal(1, shape, (shape[0] * shape[1]) ** -0.5), normal(2, (self.outputs,))
         x = normal(3, (self.batch, self.steps, self.inputs))
         return Data(x, weights, normal(4, (self.batch, self._out_steps(), self.outputs)))

@@ -40,7 +40,7 @@ class Draw:
         self.made[name] = choices[self.rng.integers(len(choices))]
         return self.made[name]
 
-    def near(self, name, *edges):
+    def around(self, name, *edges):
         return self.one(name, *(max(edge + by, 1) for edge in edges for by in (-1, 0, 0, 1)))
 
     def lengths(self, batch, steps):
@@ -51,19 +51,19 @@ class Draw:
 
 def recurrent(draw, implementation, large):
     cell, both = draw.one("cell", *CELLS), draw.one("bidirectional", False, True)
-    hidden = draw.near("hidden", 3, 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
-    batch = draw.near("batch", 2, 4, 8, 16, *[64, 128, 132] * (large and hidden < 300))
+    hidden = draw.around("hidden", 3, 8, 16, 32, 64, *[96, 128, 192, 256, 384, 512, 768] * large)
+    batch = draw.around("batch", 2, 4, 8, 16, *[64, 128, 132] * (large and hidden < 300))
     init = {"bidirectional": both, "skip_input": draw.one("skip", cell != "relu", False, False)}
     if cell == "lstm":
         init["proj_size"] = draw.one("projection", 0, 0, 0, hidden // 2 + 4)
     call = {"reverse": not both and draw.one("reverse", False, True)}
-    home = draw.one(
-        "home", "", "", *["streamed"] * (hidden > 4), *["grid", "cluster"] * (16 < hidden < 300)
+    scope = draw.one(
+        "scope", "", "", *["streamed"] * (hidden > 4), *["grid", "cluster"] * (16 < hidden < 300)
     )
-    inputs = hidden if init["skip_input"] else draw.near("inputs", 8, 32)
-    format, steps = draw.one("format", *FORMATS), draw.near("steps", 2, 4, 8, 12)
+    inputs = hidden if init["skip_input"] else draw.around("inputs", 8, 32)
+    format, steps = draw.one("format", *FORMATS), draw.around("steps", 2, 4, 8, 12)
     masks = draw.one("masks", False, True)
-    with override(rnn_home=home):
+    with override(rnn_scope=scope):
         check_layer(
             implementation,
             format,
@@ -86,18 +86,18 @@ def convolution(draw, implementation, large):
     )
     function = draw.one("function", "conv1d", "conv1d", "causal_conv1d", "conv_transpose1d")
     if kind == "depthwise":
-        groups, near, far, taps = (
-            draw.near("groups", 8, 64, 72, 256),
+        groups, inputs, outputs, taps = (
+            draw.around("groups", 8, 64, 72, 256),
             1,
             1,
-            draw.near("taps", 3, 8, 16, 33),
+            draw.around("taps", 3, 8, 16, 33),
         )
     else:
         groups = draw.one("groups", 2, 3) if kind == "grouped" else 1
-        near = draw.one("near", 1, 2, 3) if kind == "few" else draw.near("near", 8, 16, 64)
-        far, taps = draw.near("far", 8, 64, 128), draw.near("taps", 2, 4, 16)
-    dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.near("batch", 2, 3)
-    steps = (taps - 1) * dilation + draw.near("steps", 8, 64, *[128, 192, 256] * large)
+        inputs = draw.one("inputs", 1, 2, 3) if kind == "few" else draw.around("inputs", 8, 16, 64)
+        outputs, taps = draw.around("outputs", 8, 64, 128), draw.around("taps", 2, 4, 16)
+    dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.around("batch", 2, 3)
+    steps = (taps - 1) * dilation + draw.around("steps", 8, 64, *[128, 192, 256] * large)
     lengths = draw.lengths(batch, steps)
     options = {
         "groups": groups,
@@ -105,7 +105,7 @@ def convolution(draw, implementation, large):
         "lengths": lengths,
         "precision": FORMATS[format][1],
     }
-    channels = [near * groups, far * groups]
+    channels = [inputs * groups, outputs * groups]
     if function == "causal_conv1d":
         options["resets"] = (
             draw.rng.random((batch, steps)) < 0.05 if draw.one("resets", False, True) else None
@@ -124,7 +124,7 @@ def convolution(draw, implementation, large):
     )
     args = (
         x,
-        normal(1, taps, near, far * groups, scale=(taps * near) ** -0.5),
+        normal(1, taps, inputs, outputs * groups, scale=(taps * inputs) ** -0.5),
         normal(2, channels[1]),
     )
     check_against_float64(
@@ -133,13 +133,13 @@ def convolution(draw, implementation, large):
 
 
 def ctc(draw, implementation, large):
-    width = draw.near("labels", 2, 31, 63, *[255, 1023] * large)
+    width = draw.around("labels", 2, 31, 63, *[255, 1023] * large)
     steps, classes = (
-        width + draw.near("spare frames", 8, 32, 2 * width),
-        draw.near("classes", 4, 32, 128, 1024),
+        width + draw.around("spare frames", 8, 32, 2 * width),
+        draw.around("classes", 4, 32, 128, 1024),
     )
     batch, blank, format = (
-        draw.near("batch", 2, 4),
+        draw.around("batch", 2, 4),
         draw.one("blank", 0, classes - 1),
         draw.one("format", *FORMATS),
     )
@@ -160,7 +160,7 @@ def ctc(draw, implementation, large):
 
 
 def dropout(draw, implementation, large):
-    shape = draw.near("rows", 2, 32), draw.near("columns", 8, 16, 2048)
+    shape = draw.around("rows", 2, 32), draw.around("columns", 8, 16, 2048)
     x = normal(draw.seed, *shape, dtype=FORMATS[draw.one("format", *FORMATS)][0])
     rate = draw.one("rate", 0.1, 0.5, 0.9)
 
@@ -184,7 +184,7 @@ def memory(draw, implementation, large):
         problem = memory_cases.recurrent(cell, batch, steps, hidden, hidden, members, dtype)
     elif kind in ("filter", "filters"):
         groups, taps = draw.one("groups", 1, 1, 4), draw.one("taps", 3, 31, 511, 1025)
-        inputs, outputs = (groups * draw.one(side, 1, 2, 3, 30) for side in ("near", "far"))
+        inputs, outputs = (groups * draw.one(side, 1, 2, 3, 30) for side in ("inputs", "outputs"))
         members, batch = 16 * (kind == "filters"), draw.one("batch", 1, 16)
         steps = max(2**24 // (batch * max(inputs, outputs) * max(members // 4, 1)), 2048)
         sizes = batch, steps, inputs, outputs, taps, groups, members

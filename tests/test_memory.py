@@ -45,7 +45,7 @@ def test_scratch_memory(name, train):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_groups_take_turns_in_a_small_workspace(monkeypatch, cell):
+def test_instances_take_turns_in_a_small_workspace(monkeypatch, cell):
     monkeypatch.setattr(pieces, "SCRATCH_BYTES", 0)
     members = [weights(cell, 3, 6, seed, bidirectional=True) for seed in range(301)]
     params = jax.tree.map(lambda *w: np.stack(w), *members)
@@ -115,28 +115,30 @@ class PlainKernels(kernels.Kernels):
     def copied_per_position(self):
         return 40
 
-    def _forward(self, near, kernel, steps):
+    def _forward(self, inputs, kernel, steps):
         config = dataclasses.replace(self.config, transposed=False, activation=None, steps=steps)
-        masks = {"lengths": self.near_lengths, "out_lengths": self.far_lengths}
-        near = jnp.pad(near, ((0, 0), (0, steps), (0, 0)))
-        y = reference.convolution(config, x=near, kernel=kernel, starts=self.starts, **masks)["y"]
+        masks = {"lengths": self.input_lengths, "out_lengths": self.output_lengths}
+        inputs = jnp.pad(inputs, ((0, 0), (0, steps), (0, 0)))
+        y = reference.convolution(config, x=inputs, kernel=kernel, starts=self.starts, **masks)["y"]
         return y[:, :steps]
 
     def cross(self, x, steps, *, transposed, bias=None, activation=None, save=False):
         if transposed:
-            near = jnp.zeros((x.shape[0], steps, self.kernel.shape[1] * self.config.groups))
-            (y,) = jax.vjp(lambda n: self._forward(n, self.kernel, x.shape[1]), near)[1](x)
+            inputs = jnp.zeros((x.shape[0], steps, self.kernel.shape[1] * self.config.groups))
+            (y,) = jax.vjp(lambda n: self._forward(n, self.kernel, x.shape[1]), inputs)[1](x)
         else:
             y = self._forward(x, self.kernel, steps)
         y = y if bias is None else y + bias[None, None]
         y = reference.numerics.zero_padding(
-            y, self.near_lengths if transposed else self.far_lengths
+            y, self.input_lengths if transposed else self.output_lengths
         )
         return [reference.ACTIVATIONS[activation](y), y][: 1 + save]
 
-    def weight_gradients(self, near, far):
-        pull_back = jax.vjp(lambda k: self._forward(near, k, far.shape[1]), self.kernel)[1]
-        return *pull_back(far), reference.numerics.zero_padding(far, self.far_lengths).sum((0, 1))
+    def weight_gradients(self, inputs, outputs):
+        pull_back = jax.vjp(lambda k: self._forward(inputs, k, outputs.shape[1]), self.kernel)[1]
+        return *pull_back(outputs), reference.numerics.zero_padding(
+            outputs, self.output_lengths
+        ).sum((0, 1))
 
 
 @pytest.mark.parametrize("inputs, groups", [(1, 1), (6, 2)])

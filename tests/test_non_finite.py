@@ -68,12 +68,12 @@ def test_padded_units_do_not_meet_an_infinite_input(primitives, cell, hidden):
 @pytest.mark.parametrize(
     "fixed",
     [
-        {"rnn_home": "streamed"},
-        {"rnn_home": "block", "rnn_strand": 4},
-        {"rnn_home": "cluster", "rnn_strand": 2},
-        {"rnn_home": "grid", "rnn_strand": 1},
+        {"rnn_scope": "streamed"},
+        {"rnn_scope": "block", "rnn_units_per_thread": 4},
+        {"rnn_scope": "cluster", "rnn_units_per_thread": 2},
+        {"rnn_scope": "grid", "rnn_units_per_thread": 1},
     ],
-    ids=lambda fixed: fixed["rnn_home"],
+    ids=lambda fixed: fixed["rnn_scope"],
 )
 def test_padded_units_in_every_kernel(fixed, hidden):
     x = normal(0, 5, 4, 1)
@@ -97,11 +97,11 @@ def convolve_with_numpy(x, kernel, bias, dy, **options):
     x, dy = (array.reshape(*array.shape[:2], groups, -1) for array in (x, dy))
     y, dx, dw = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(kernel)
     for k in range(taps):
-        near = np.arange(y.shape[1]) * stride + k * dilation - left
-        (far,) = np.nonzero((near >= 0) & (near < x.shape[1]))
-        y[:, far] += np.einsum("btgi,igo->btgo", x[:, near[far]], kernel[k])
-        dx[:, near[far]] += np.einsum("btgo,igo->btgi", dy[:, far], kernel[k])
-        dw[k] = np.einsum("btgi,btgo->igo", x[:, near[far]], dy[:, far])
+        read = np.arange(y.shape[1]) * stride + k * dilation - left
+        (written,) = np.nonzero((read >= 0) & (read < x.shape[1]))
+        y[:, written] += np.einsum("btgi,igo->btgo", x[:, read[written]], kernel[k])
+        dx[:, read[written]] += np.einsum("btgo,igo->btgi", dy[:, written], kernel[k])
+        dw[k] = np.einsum("btgi,btgo->igo", x[:, read[written]], dy[:, written])
     y, dx, dw = (array.reshape(*array.shape[:2], -1) for array in (y, dx, dw))
     return y + bias, (dx, dw)
 

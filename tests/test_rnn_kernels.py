@@ -26,7 +26,7 @@ AMPERE = {
     "cell_threads": 128,
     "clusters": [0] * 17,
 }
-# Batches so large that a block serves several tiles: home, cell, B and H.
+# Batches so large that a block serves several tiles: scope, cell, B and H.
 CROWDED = [
     ("block", "lstm", 1101, 24),
     ("block", "gru", 3001, 16),
@@ -43,9 +43,9 @@ CROWDED_STEPS = 13
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("home", ["block", "cluster", "grid", "streamed"])
-def test_every_home(home, cell, format):
-    with override(rnn_home=home):
+@pytest.mark.parametrize("scope", ["block", "cluster", "grid", "streamed"])
+def test_every_scope(scope, cell, format):
+    with override(rnn_scope=scope):
         outputs, infer = check_layer("cuda", format, cell, 11, 9, 72, bidirectional=True)
         assert_close(infer(), outputs, FORMATS[format][2])
 
@@ -56,17 +56,17 @@ def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, steps=
     )
 
 
-def variants(home, backward, format):
-    """A small layer for each way that the GEMM warps can hold their weights in `home`."""
+def variants(scope, backward, format):
+    """A small layer for each way that the GEMM warps can hold their weights in `scope`."""
     # So that it also fits the code for other cards, which has fewer cell threads.
     device = HOPPER | {"cell_threads": AMPERE["cell_threads"]}
     for holding in range(1, extension.kernels().rnn_holdings + 1):
-        strands = [2, 4, 1, 2][holding % 3 :]
+        counts = [2, 4, 1, 2][holding % 3 :]
         cells = ["lstm", "gru", "rnn", "lstm", "gru"][holding // 3 % 3 :]
-        for strand, cell, hidden in itertools.product(
-            strands, cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)
+        for units_per_thread, cell, hidden in itertools.product(
+            counts, cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)
         ):
-            fixed = {"home": home, "holding": holding, "strand": strand}
+            fixed = {"scope": scope, "holding": holding, "units_per_thread": units_per_thread}
             with contextlib.suppress(RuntimeError):
                 plan(device, hidden, 37, backward, cell, format, **fixed)
                 yield cell, hidden, {f"rnn_{name}": value for name, value in fixed.items()}
@@ -76,10 +76,10 @@ def variants(home, backward, format):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bfloat16", "float32"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize("home", ["block", "cluster", "grid"])
-def test_persistent_variants_agree_with_the_streamed_kernel(home, direction, format):
+@pytest.mark.parametrize("scope", ["block", "cluster", "grid"])
+def test_persistent_variants_agree_with_the_streamed_kernel(scope, direction, format):
     masks, (dtype, _, _, tolerance) = random_masks(37, 7), FORMATS[format]
-    chosen = list(variants(home, direction == "backward", 2 * (format == "float32")))
+    chosen = list(variants(scope, direction == "backward", 2 * (format == "float32")))
     assert len(chosen) >= 6
 
     def both_ways(params, x, fixed):
@@ -92,7 +92,7 @@ def test_persistent_variants_agree_with_the_streamed_kernel(home, direction, for
         return [
             (
                 both_ways(*layer, fixed | {"rnn_pass": direction}),
-                both_ways(*layer, {"rnn_home": "streamed"}),
+                both_ways(*layer, {"rnn_scope": "streamed"}),
             )
             for layer, (*_, fixed) in zip(layers, chosen, strict=True)
         ]
@@ -128,36 +128,36 @@ def test_large_layers(format, cell, batch, hidden):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bfloat16", "highest"])
-@pytest.mark.parametrize("home, cell, batch, hidden", CROWDED)
-def test_blocks_that_serve_several_tiles(home, cell, batch, hidden, format):
-    with override(rnn_home=home):
+@pytest.mark.parametrize("scope, cell, batch, hidden", CROWDED)
+def test_blocks_that_serve_several_tiles(scope, cell, batch, hidden, format):
+    with override(rnn_scope=scope):
         _, infer = check_layer("cuda", format, cell, batch, CROWDED_STEPS, hidden)
         assert_equal(infer(), infer())
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("format", [0, 3])
-def test_crowded_layers_reach_two_tiles_and_more_in_each_home(format, backward):
+def test_crowded_layers_reach_two_tiles_and_more_in_each_scope(format, backward):
     reached = {
         (
-            home,
-            min(plan(HOPPER, h, b, backward, cell, format, CROWDED_STEPS, home=home)["tiles"], 3),
+            scope,
+            min(plan(HOPPER, h, b, backward, cell, format, CROWDED_STEPS, scope=scope)["tiles"], 3),
         )
-        for home, cell, b, h in CROWDED
+        for scope, cell, b, h in CROWDED
     }
     assert reached >= set(itertools.product(["block", "cluster", "grid"], [2, 3]))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("home", ["grid", "streamed"])
-def test_the_path_of_a_card_without_clusters(home):
-    with override(rnn_as_ampere=True, rnn_home=home):
+@pytest.mark.parametrize("scope", ["grid", "streamed"])
+def test_the_path_of_a_card_without_clusters(scope):
+    with override(rnn_as_ampere=True, rnn_scope=scope):
         check_layer("cuda", "bfloat16", "lstm", 150, 6, 256, bidirectional=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("home", ["block", "cluster", "grid", "streamed"])
-def test_groups_of_weights(home):
+@pytest.mark.parametrize("scope", ["block", "cluster", "grid", "streamed"])
+def test_instances_with_their_own_weights(scope):
     params = jax.tree.map(
         lambda *w: jax.numpy.stack(w), *(weights("gru", 4, 32, seed) for seed in range(3))
     )
@@ -169,7 +169,7 @@ def test_groups_of_weights(home):
         )
 
     cotangents = random_cotangents(layer("xla"), args)
-    with override(rnn_home=home):
+    with override(rnn_scope=scope):
         assert_close(*(with_gradients(layer(i), args, cotangents) for i in ("cuda", "xla")), 3e-5)
 
 
@@ -189,10 +189,10 @@ def test_weight_gradient_sums_over_all_positions(batch, steps, directions):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_each_size_finds_its_home(backward):
-    homes = [plan(HOPPER, hidden, backward=backward)["home"] for hidden in (32, 384, 1024, 4096)]
-    assert homes == ["block", "cluster", "grid", "streamed"]
-    assert plan(AMPERE, 384, backward=backward)["home"] == "grid"
+def test_each_size_finds_its_scope(backward):
+    scopes = [plan(HOPPER, hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 4096)]
+    assert scopes == ["block", "cluster", "grid", "streamed"]
+    assert plan(AMPERE, 384, backward=backward)["scope"] == "grid"
 
 
 @pytest.mark.parametrize("device", [HOPPER, AMPERE])
@@ -202,12 +202,12 @@ def test_plans_cover_the_problem_within_the_device(device):
     )
     for hidden, batch, *rest in sizes:
         found = plan(device, hidden, batch, *rest)
-        if found["home"] != "streamed":
+        if found["scope"] != "streamed":
             assert (
                 (found["blocks"] - 1) * found["units"] < hidden <= found["blocks"] * found["units"]
             )
-            assert found["teams_per_layer"] * found["tiles"] * found["rows"] >= batch
+            assert found["groups_per_layer"] * found["tiles"] * found["rows"] >= batch
             assert found["shared_bytes"] <= device["shared_bytes"]
-            assert found["blocks"] * found["teams_at_once"] <= device["multiprocessors"]
+            assert found["blocks"] * found["groups_at_once"] <= device["multiprocessors"]
         else:
             assert hidden > (384 if batch == 300 else 512)

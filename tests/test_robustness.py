@@ -47,8 +47,8 @@ def test_wild_traced_lengths_spoil_only_their_rows(primitives, name):
 @pytest.fixture(scope="module")
 def model():
     """A step of gradient descent through every kind of kernel, and its first weights."""
-    homes = ["block", "cluster", "grid", "streamed"]
-    params = {home: weights("lstm", 64, 64, seed) for seed, home in enumerate(homes)}
+    scopes = ["block", "cluster", "grid", "streamed"]
+    params = {scope: weights("lstm", 64, 64, seed) for seed, scope in enumerate(scopes)}
     shapes = {"few": (5, 1, 64), "dense": (3, 64, 64), "short": (3, 1, 64), "long": (15, 1, 64)}
     params |= {name: normal(0, *shape, scale=0.2) for name, shape in shapes.items()}
     signal, labels = normal(1, 12, 64, 1, dtype=jnp.bfloat16), np.arange(1, 61).reshape(12, 5)
@@ -59,9 +59,9 @@ def model():
             groups = x.shape[2] // shapes[name][1]
             x = so.conv1d(x, params[name], groups=groups, padding="SAME", implementation="cuda")
         x = so.dropout(x[:, ::8], 0.1, jax.random.key(0), implementation="cuda")
-        for home in homes:
-            with override(rnn_home=home):
-                x += so.lstm(params[home], x, implementation="cuda")[0]
+        for scope in scopes:
+            with override(rnn_scope=scope):
+                x += so.lstm(params[scope], x, implementation="cuda")[0]
         return so.ctc_loss(x, labels, reduction="mean", implementation="cuda")
 
     def step(params):

@@ -91,12 +91,12 @@ def test_convolution_agrees_with_torch(primitives, name, seed):
     torch, rng = pytest.importorskip("torch"), np.random.default_rng(seed)
     options = {key: int(rng.integers(1, 4)) for key in ("stride", "padding", "dilation", "groups")}
     inputs, outputs = (options["groups"] * int(rng.choice([1, 3, 8])) for _ in range(2))
-    far, near = (outputs, inputs) if name == "conv1d" else (inputs, outputs)
+    c_out, c_in = (outputs, inputs) if name == "conv1d" else (inputs, outputs)
     if name != "conv1d":
         options["output_padding"] = options["stride"] - 1
     args = (
         normal(0, 3, inputs, 41),
-        normal(1, far, near // options["groups"], 1 + seed),
+        normal(1, c_out, c_in // options["groups"], 1 + seed),
         normal(2, outputs),
     )
 

@@ -13,8 +13,8 @@ constexpr int kCosts = sizeof(Costs) / sizeof(float);
 using Values = std::array<float, kCosts>;
 
 float estimate(const Sample& s, const Costs& costs) {
-  return s.plan.home == Home::kStreamed ? estimate_streamed_cycles(s.shape, s.device, costs)
-                                        : estimate_cycles(s.plan, s.shape, costs);
+  return s.plan.scope == Scope::kStreamed ? estimate_streamed_cycles(s.shape, s.device, costs)
+                                          : estimate_cycles(s.plan, s.shape, costs);
 }
 
 template <class Function>
@@ -54,17 +54,18 @@ double dot(const std::vector<double>& a, const std::vector<double>& b) {
 Values improve(const std::vector<Sample>& samples, Values values) {
   constexpr double kNudge = 0.01, kDamping = 0.5;
   const std::vector<double> now = errors(samples, values);
-  std::vector<std::vector<double>> slopes;
+  std::vector<std::vector<double>> jacobian;
   for (int i = 0; i < kCosts; ++i) {
     Values nudged = values;
     nudged[i] *= std::exp(kNudge);
-    slopes.push_back(errors(samples, nudged));
-    for (size_t s = 0; s < now.size(); ++s) slopes[i][s] = (slopes[i][s] - now[s]) / kNudge;
+    jacobian.push_back(errors(samples, nudged));
+    for (size_t s = 0; s < now.size(); ++s) jacobian[i][s] = (jacobian[i][s] - now[s]) / kNudge;
   }
   double system[kCosts][kCosts + 1];
   for (int i = 0; i < kCosts; ++i) {
-    for (int j = 0; j < kCosts; ++j) system[i][j] = dot(slopes[i], slopes[j]) + kDamping * (i == j);
-    system[i][kCosts] = -dot(slopes[i], now);
+    for (int j = 0; j < kCosts; ++j)
+      system[i][j] = dot(jacobian[i], jacobian[j]) + kDamping * (i == j);
+    system[i][kCosts] = -dot(jacobian[i], now);
   }
   for (int pivot = 0; pivot < kCosts; ++pivot) {
     for (int i = 0; i < kCosts; ++i) {

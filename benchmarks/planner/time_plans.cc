@@ -20,13 +20,13 @@ char* buffer() {
 // For training. The values do not matter, so all shapes share the same zeros.
 Problem problem_for(const Shape& shape) {
   static char *const weights = buffer(), *const gates = buffer(), *const extra = buffer(),
-                     *const seen = buffer(), *const y = buffer(), *const workspace = buffer();
+                     *const h_prev = buffer(), *const y = buffer(), *const workspace = buffer();
   static float* const states = reinterpret_cast<float*>(buffer());
   const int64_t state = int64_t(shape.layers()) * shape.rows * shape.units;
   Problem p{shape};
   p.options = {false, INFINITY};
   p.weights = weights, p.gates_in = p.gates_out = gates, p.extra_in = p.extra_out = extra;
-  p.seen = seen, p.y = y;
+  p.h_prev = h_prev, p.y = y;
   p.h_out = states, p.bias_gradient = states + 2 * state;
   if (shape.cell == CellKind::kLstm) p.c_out = states + state;
   p.workspace = workspace, p.workspace_bytes = kBufferBytes;
@@ -38,8 +38,8 @@ float time_cycles(const Shape& shape, const Plan& plan) {
   cudaEvent_t events[2];
   for (cudaEvent_t& event : events) {
     const Problem p = problem_for(shape);
-    plan.home == Home::kStreamed ? run_streamed(p, current_device(), nullptr)
-                                 : run_persistent(p, plan, nullptr);
+    plan.scope == Scope::kStreamed ? run_streamed(p, current_device(), nullptr)
+                                   : run_persistent(p, plan, nullptr);
     check(cudaEventCreate(&event), "making an event");
     check(cudaEventRecord(event), "recording an event");
   }
@@ -57,7 +57,7 @@ Shape random_shape(std::mt19937& random) {
   };
   using enum Format;
   using enum CellKind;
-  Shape shape{one_of({kLstm, kLstm, kLstm, kGru, kGru, kPlain}),
+  Shape shape{one_of({kLstm, kLstm, kLstm, kGru, kGru, kElman}),
               one_of({kBfloat16, kBfloat16, kFloat16, kTensorFloat32, kTensorFloat32, kFloat32}),
               one_of({false, true}),
               1,
@@ -70,14 +70,14 @@ Shape random_shape(std::mt19937& random) {
   return shape;
 }
 
-// The best few of each home by their estimates, and a few more that are not far behind.
+// The best few of each scope by their estimates, and a few more that are not far behind.
 std::vector<Plan> likely_plans(const Shape& shape, std::mt19937& random) {
   const Device& device = current_device();
   const float best = choose_plan(shape, device, kBufferBytes, {}).cycles;
   std::vector<Plan> likely;
-  if (estimate_streamed_cycles(shape, device) < 3 * best) likely.push_back({Home::kStreamed});
-  for (const char* home : {"block", "cluster", "grid"}) {
-    std::vector<Plan> plans = all_plans(shape, device, kBufferBytes, {home});
+  if (estimate_streamed_cycles(shape, device) < 3 * best) likely.push_back({Scope::kStreamed});
+  for (const char* scope : {"block", "cluster", "grid"}) {
+    std::vector<Plan> plans = all_plans(shape, device, kBufferBytes, {scope});
     std::ranges::sort(plans, {}, &Plan::cycles);
     if (plans.empty() || plans[0].cycles > 3 * best) continue;
     const float limit = 1.5f * plans[0].cycles;

@@ -1,9 +1,9 @@
 // One FFI call as a handler sees it.
 //
-// A buffer starts with group axes, which count independent problems that have their own weights.
+// A buffer starts with instance axes, which count independent problems that have their own weights.
 // Part axes may follow, which cut a problem's rows so that XLA can spread them over devices. A
 // handler joins the parts that it gets into one batch. Of weights it reads only the pointer, which
-// leads to one copy for each group. An absent buffer is empty, and its pointer is null.
+// leads to one copy for each instance. An absent buffer is empty, and its pointer is null.
 #pragma once
 
 #include <exception>
@@ -19,7 +19,7 @@ namespace seqops {
 namespace ffi = xla::ffi;
 
 struct LeadingAxes {
-  int groups = 2, parts = 0;
+  int instances = 2, parts = 0;
 };
 
 class Tensor {
@@ -32,10 +32,10 @@ class Tensor {
     return buffer_.element_count() ? static_cast<T*>(buffer_.untyped_data()) : nullptr;
   }
   int64_t bytes() const { return buffer_.size_bytes(); }
-  int64_t groups() const { return product(0, axes_.groups); }
-  int64_t rows() const { return product(axes_.groups, axes_.parts + 1); }
+  int64_t instances() const { return product(0, axes_.instances); }
+  int64_t rows() const { return product(axes_.instances, axes_.parts + 1); }
   // The size of an axis after the leading ones.
-  int64_t size(int axis) const { return product(axes_.groups + axes_.parts + axis, 1); }
+  int64_t size(int axis) const { return product(axes_.instances + axes_.parts + axis, 1); }
 
   Format format(bool exact = false) const {
     switch (buffer_.element_type()) {

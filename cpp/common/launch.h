@@ -20,7 +20,7 @@ constexpr int element_bytes(Format format) {
 // The widest access that `bytes` are a multiple of.
 constexpr int access_bytes(int bytes) { return bytes % 16 ? bytes & -bytes : 16; }
 
-// Tiled products take their operands in lines of this much depth.
+// Tiled GEMMs take their operands in lines of this many bytes along K.
 constexpr int kLineBytes = 128;
 
 template <class A, class B>

@@ -1,7 +1,7 @@
 // How each number format is multiplied on tensor cores.
 //
 // Counted in 32-bit words, the fragments of all four formats have one layout, so a kernel that
-// counts its depth in bytes serves them all. `prepare` readies a word of an operand for `mma`.
+// counts K in bytes serves them all. `prepare` readies a word of an operand for `mma`.
 #pragma once
 
 #include <cfloat>
@@ -16,8 +16,8 @@ struct Bfloat16Math {
   using Element = __nv_bfloat16;
   static constexpr bool kExact = false;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
-  __device__ static void mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-    ptx::mma_bf16(sum, a, b0, b1);
+  __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+    ptx::mma_bf16(acc, a, b0, b1);
   }
 };
 
@@ -25,8 +25,8 @@ struct Float16Math {
   using Element = __half;
   static constexpr bool kExact = false;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
-  __device__ static void mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-    ptx::mma_f16(sum, a, b0, b1);
+  __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+    ptx::mma_f16(acc, a, b0, b1);
   }
 };
 
@@ -39,8 +39,8 @@ struct TensorFloat32Math {
     // are.
     return __float_as_uint(__uint_as_float(word) * 1.000352f);
   }
-  __device__ static void mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-    ptx::mma_tf32(sum, a, b0, b1);
+  __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+    ptx::mma_tf32(acc, a, b0, b1);
   }
 };
 
@@ -53,7 +53,7 @@ struct ThreePassMath {
   using Element = float;
   static constexpr bool kExact = true;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
-  __device__ static void mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+  __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
     const auto rest = ptx::tf32_remainder;
     float part[4] = {};
     ptx::mma_tf32(part, {rest(a.x), rest(a.y), rest(a.z), rest(a.w)}, b0, b1);
@@ -65,7 +65,7 @@ struct ThreePassMath {
     ptx::mma_tf32(part, a, b0, b1);
     // Tensor cores round their sums toward zero, so the long sum is kept outside them.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum[i] += part[i];
+    for (int i = 0; i < 4; ++i) acc[i] += part[i];
   }
 };
 

@@ -69,12 +69,12 @@ __device__ inline void compute_now(Floats& values) {
   }
 }
 
-// Tensor cores: sum[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
+// Tensor cores: acc[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
 
 #define SEQOPS_DEFINE_MMA(name, instruction)                                               \
-  __device__ inline void name(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) { \
+  __device__ inline void name(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) { \
     asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"               \
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                           \
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                           \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                       \
   }
 SEQOPS_DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
@@ -170,7 +170,7 @@ __device__ inline uint4 ldmatrix_trans(uint32_t address) {
 
 // Follows each wait and hand-over. In a build with delays, one call in eight sleeps for up to
 // 16 µs, many times a step of a recurrence, so that whatever is ordered only by luck goes wrong.
-__device__ inline void fall_behind() {
+__device__ inline void random_delay() {
 #ifdef SEQOPS_WITH_DELAYS
   const uint32_t noise = uint32_t(clock()) * 0x9e3779b1u;
   __nanosleep(noise >> 29 ? 0 : noise >> 15);
@@ -193,7 +193,7 @@ __device__ inline void cp_async_commit_group() {
 template <int kStillPending>
 __device__ inline void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
-  fall_behind();
+  random_delay();
 }
 
 __device__ inline void prefetch_to_l2(const void* pointer) {
@@ -222,7 +222,7 @@ __device__ inline void ld_relaxed_b128(uint32_t (&w)[4], const void* from) {
 
 __device__ inline void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-  fall_behind();
+  random_delay();
 }
 
 // racecheck does not know that an arrival orders memory, so a build for it waits there too.
@@ -231,14 +231,14 @@ __device__ inline void bar_arrive(int id, int threads) {
   bar_sync(id, threads);
 #else
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-  fall_behind();
+  random_delay();
 #endif
 }
 
 // Unlike `bar_sync`, for threads that wait at different places in the code.
 __device__ inline void barrier_sync(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-  fall_behind();
+  random_delay();
 }
 
 // Counters in global memory. Whoever sees a count also sees what was written before it was raised.
@@ -253,7 +253,7 @@ __device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
   do {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
   } while (int32_t(seen - count) < 0);
-  fall_behind();
+  random_delay();
 }
 
 // mbarriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
@@ -284,16 +284,16 @@ __device__ inline void mbarrier_wait(uint32_t barrier, int parity) {
                " @!done bra again; }" ::"r"(barrier),
                "r"(parity)
                : "memory");
-  fall_behind();
+  random_delay();
 }
 #undef SEQOPS_WAIT
 
 // A whole warp starts copying `bytes` to shared memory: by TMA on Hopper, and elsewhere by
 // cp.async. That counts as kBulkArrivals on `barrier`. Between `await_counter` and a copy of what
-// it waited for comes `fence_proxy_async`.
+// it waited for comes `fence_proxy_async_global`.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr int kBulkArrivals = 1;
-__device__ inline void fence_proxy_async() {
+__device__ inline void fence_proxy_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
@@ -309,7 +309,7 @@ __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, u
 }
 #else
 constexpr int kBulkArrivals = 32;
-__device__ inline void fence_proxy_async() {}
+__device__ inline void fence_proxy_async_global() {}
 __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
 #pragma unroll 8
   for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) cp_async(to + at, from + at);

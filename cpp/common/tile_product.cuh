@@ -1,4 +1,4 @@
-// One block's tile of a matrix product on tensor cores: sum[M x N] = a[M x K] * b[N x K]'.
+// One block's tile of a GEMM on tensor cores: acc[M x N] = a[M x K] * b[N x K]'.
 //
 // Operands stream through a ring of shared-memory stages in 16-byte copies. The caller says where
 // each copy comes from, which is how a convolution gathers its windows without building them.
@@ -18,9 +18,9 @@ struct Copy {
 };
 
 // A stage, and how a block's threads share out its copies.
-template <class Element, int kExtent, Along kAlong>
-struct OperandStage : StageLayout<Element, kExtent, kAlong> {
-  using Layout = StageLayout<Element, kExtent, kAlong>;
+template <class Element, int kRows, Major kMajor>
+struct OperandStage : StageLayout<Element, kRows, kMajor> {
+  using Layout = StageLayout<Element, kRows, kMajor>;
   using Layout::kLineChunks, Layout::kLines, Layout::offset;
   static constexpr int kLinesPerPass = kTileThreads / kLineChunks;
   static constexpr int kCopies = kLines / kLinesPerPass;
@@ -52,13 +52,13 @@ struct OperandStage : StageLayout<Element, kExtent, kAlong> {
 };
 
 // Three stages fit every card, and leave it to other blocks to keep the tensor cores busy.
-template <class Math, int kN_, Along kAlongA, Along kAlongB>
-struct TileProduct {
+template <class Math, int kN_, Major kMajorA, Major kMajorB>
+struct TileGemm {
   using Element = typename Math::Element;
   static constexpr int kM = 128, kN = kN_, kThreads = kTileThreads, kStages = 3;
-  using A = OperandStage<Element, kM, kAlongA>;
-  using B = OperandStage<Element, kN, kAlongB>;
-  static constexpr int kDepth = A::kDepth;
+  using A = OperandStage<Element, kM, kMajorA>;
+  using B = OperandStage<Element, kN, kMajorB>;
+  static constexpr int kK = A::kK;
   // The finished tile replaces the stages, as floats [kM][kSumStride].
   static constexpr int kSumStride = kN + 8;
   static constexpr int kBlocksAtOnce = kN <= 64 && sizeof(Element) == 2 ? 3 : 2;
@@ -67,8 +67,9 @@ struct TileProduct {
     return std::max(kStages * B::kBytes + a_bytes, kM * kSumStride * 4);
   }
 
-  // Sums over `stages` stages of depth, and returns the tile, visible to the whole block. A source
-  // `a` with a method `stay` copies all that it needs at once, and then gives each step's Place.
+  // Accumulates over `stages` stages of K, and returns the tile, visible to the whole block. A
+  // source `a` with a method `stay` copies all that it needs at once, and then gives each step's
+  // Place.
   template <class SourceA, class SourceB>
   __device__ static const float* run(int stages, SourceA a, SourceB b) {
     extern __shared__ __align__(1024) float tile[];
@@ -83,38 +84,39 @@ struct TileProduct {
       ptx::cp_async_commit_group();
     };
 
-    std::conditional_t<ptx::kHasWgmma && sizeof(Element) == 2, WarpgroupSums<Math, A, B, 0>,
-                       WarpSums<Math, A, B, 32, false>>
-        sums;
+    std::conditional_t<ptx::kHasWgmma && sizeof(Element) == 2, WarpgroupAccumulators<Math, A, B, 0>,
+                       WarpAccumulators<Math, A, B, 32, false>>
+        accumulators;
     constexpr int kAhead = kStages - 1;
 #pragma unroll
     for (int stage = 0; stage < kAhead; ++stage) fill(stage, stage);
 #pragma unroll 1
     for (int stage = 0, slot = 0, free = kAhead; stage < stages; ++stage) {
       ptx::cp_async_wait_group<kAhead - 1>();
-      sums.before_barrier();
+      accumulators.before_barrier();
       __syncthreads();
       const auto fill_ahead = [&] { fill(stage + kAhead, free); };
       if constexpr (kStays) {
-        sums.add(a, b_ring + slot * B::kBytes, fill_ahead);
+        accumulators.add(a, b_ring + slot * B::kBytes, fill_ahead);
       } else {
-        sums.add(WholeStage{a_ring + slot * A::kBytes}, b_ring + slot * B::kBytes, fill_ahead);
+        accumulators.add(WholeStage{a_ring + slot * A::kBytes}, b_ring + slot * B::kBytes,
+                         fill_ahead);
       }
       free = slot;
       slot = slot + 1 == kStages ? 0 : slot + 1;
     }
-    sums.finish();
+    accumulators.finish();
 
     __syncthreads();
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int m = 0; m < sums.kTilesM; ++m) {
+    for (int m = 0; m < accumulators.kTilesM; ++m) {
 #pragma unroll
-      for (int n = 0; n < sums.kTilesN; ++n) {
-        float* at = tile + (sums.first_m + 16 * m + lane / 4) * kSumStride + sums.first_n + 8 * n +
-                    lane % 4 * 2;
-        Pack<float, 2>::of(sums.sum[m][n]).store(at);
-        Pack<float, 2>::of(sums.sum[m][n] + 2).store(at + 8 * kSumStride);
+      for (int n = 0; n < accumulators.kTilesN; ++n) {
+        float* at = tile + (accumulators.first_m + 16 * m + lane / 4) * kSumStride +
+                    accumulators.first_n + 8 * n + lane % 4 * 2;
+        Pack<float, 2>::of(accumulators.acc[m][n]).store(at);
+        Pack<float, 2>::of(accumulators.acc[m][n] + 2).store(at + 8 * kSumStride);
       }
     }
     __syncthreads();

@@ -1,5 +1,5 @@
-// Dense and grouped convolution as an implicit matrix product. A row of the product is a position
-// written, a column is one of its channels, and the depth runs over taps and channels read.
+// Dense and grouped convolution as an implicit GEMM. A row of the GEMM is a position
+// written, a column is one of its channels, and K runs over taps and channels read.
 #include <numeric>
 
 #include "common/tile_product.cuh"
@@ -12,7 +12,7 @@ namespace {
 // first_tap + j * tap_step, and reads position q * read_step + read_offset + j * read_per_tap.
 //
 // With a stride, a transposed pass meets different taps at different positions. It runs as `stride`
-// phases, each of which meets the same taps everywhere, so that no product is spent on zeros.
+// phases, each of which meets the same taps everywhere, so that no MMA is spent on zeros.
 struct Walk {
   int taps, first_tap, tap_step, write_step, write_offset, read_step, read_offset, read_per_tap;
 
@@ -31,7 +31,7 @@ struct Walk {
   }
 };
 
-// A thread's place along the depth.
+// A thread's place along K.
 struct Cursor {
   int tap, channel, channels, taps_per_stage, channels_per_stage;
 
@@ -52,7 +52,7 @@ struct Cursor {
 enum class Reading { kWindows, kWindowsWithStarts, kSpan };
 
 struct Tiling {
-  int per_example;  // rows of the product
+  int per_example;  // rows of the GEMM
   int row_tiles, column_tiles, phases, common_factor;
 };
 
@@ -70,16 +70,16 @@ struct WindowSource {
   const int32_t* starts[kStarts ? Stage::kCopies : 1];
   int written[kStarts ? Stage::kCopies : 1];
 
-  __device__ void locate(int copy, const Element* band, int64_t group_row, int q, bool real) {
-    const Side& read = kTransposed ? p.far : p.near;
+  __device__ void locate(int copy, const Element* group, int64_t batch_row, int q, bool real) {
+    const Side& read = kTransposed ? p.output : p.input;
     const int first = q * walk.read_step + walk.read_offset;
     const int begin =
-        !kTransposed && real && p.starts ? max(p.starts[group_row * p.far.steps + q], 0) : 0;
-    origin[copy] = band + (group_row * read.steps + first) * read.channels;
+        !kTransposed && real && p.starts ? max(p.starts[batch_row * p.output.steps + q], 0) : 0;
+    origin[copy] = group + (batch_row * read.steps + first) * read.channels;
     position[copy] = first - begin;
-    valid[copy] = real ? max(read.length(group_row) - begin, 0) : 0;
+    valid[copy] = real ? max(read.length(batch_row) - begin, 0) : 0;
     if constexpr (kStarts) {
-      starts[copy] = p.starts + group_row * read.steps + first;
+      starts[copy] = p.starts + batch_row * read.steps + first;
       written[copy] = q * walk.write_step + walk.write_offset;
     }
   }
@@ -88,14 +88,14 @@ struct WindowSource {
     const int shift = cursor.tap * walk.read_per_tap;
     bool inside = cursor.tap < walk.taps && uint32_t(position[copy] + shift) < valid[copy];
     if constexpr (kStarts) inside = inside && written[copy] >= starts[copy][shift];
-    return {
-        origin[copy] + (int64_t(shift) * (kTransposed ? p.far : p.near).channels + cursor.channel),
-        inside};
+    return {origin[copy] +
+                (int64_t(shift) * (kTransposed ? p.output : p.input).channels + cursor.channel),
+            inside};
   }
   __device__ void next() { cursor.next(); }
 };
 
-// With a stride of 1 and narrow bands, a tile's windows overlap so much that it copies the
+// With a stride of 1 and narrow groups, a tile's windows overlap so much that it copies the
 // positions under them just once, one to a line. Each tap then reads those lines with its own
 // shift.
 template <class Stage, class Element>
@@ -125,7 +125,7 @@ struct SpanSource {
   }
 };
 
-// Forward, the weights are a row-major matrix of depth by columns.
+// Forward, the weights are a row-major matrix of K by columns.
 template <class Stage, class Element>
 struct WeightSource {
   const Element* from;  // the thread's first copy of the stage
@@ -138,39 +138,38 @@ struct WeightSource {
   __device__ void next() { from += int64_t(Stage::kLines) * stride, lines_left -= Stage::kLines; }
 };
 
-// Transposed, the weights are read along their far channels, so they need no rearranging.
+// Transposed, the weights are read along their output channels, so they need no rearranging.
 template <class Stage, class Element>
 struct TransposedWeightSource {
   const Problem& p;
   const Walk& walk;
   Cursor cursor;
-  const Element* band;
+  const Element* group;
   int first_column, columns;
 
   __device__ Copy at(int copy) const {
     const int column = first_column + Stage::line(copy);
     const int line = (walk.first_tap + cursor.tap * walk.tap_step) * columns + column;
-    return {band + int64_t(line) * p.far.channels + cursor.channel,
+    return {group + int64_t(line) * p.output.channels + cursor.channel,
             cursor.tap < walk.taps && column < columns};
   }
   __device__ void next() { cursor.next(); }
 };
 
 template <class Math, bool kTransposed, int kColumns>
-using DenseProduct =
-    TileProduct<Math, kColumns, Along::kDepth, kTransposed ? Along::kDepth : Along::kExtent>;
+using DenseGemm = TileGemm<Math, kColumns, Major::kK, kTransposed ? Major::kK : Major::kMN>;
 
-template <class Product, bool kTransposed, Reading kReading>
-__global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void dense_convolution(
+template <class Gemm, bool kTransposed, Reading kReading>
+__global__ __launch_bounds__(Gemm::kThreads, Gemm::kBlocksAtOnce) void dense_convolution(
     const __grid_constant__ Problem p, const __grid_constant__ Pass pass, const Tiling tiling) {
-  using Element = typename Product::Element;
-  const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
-  const int depth_channels = read.channels / p.bands, columns = write.channels / p.bands;
+  using Element = typename Gemm::Element;
+  const Side &read = kTransposed ? p.output : p.input, &write = kTransposed ? p.input : p.output;
+  const int depth_channels = read.channels / p.groups, columns = write.channels / p.groups;
   Digits digits{blockIdx.x};
-  const int first_column = digits.take(tiling.column_tiles) * Product::kN,
+  const int first_column = digits.take(tiling.column_tiles) * Gemm::kN,
             phase = digits.take(tiling.phases);
-  const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Product::kM;
-  const int band = digits.take(p.bands), group = digits.rest;
+  const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Gemm::kM;
+  const int group = digits.take(p.groups), instance = digits.rest;
   const Walk walk =
       kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
   const int first_example =
@@ -182,38 +181,39 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
     return int2{first_example + int(q / tiling.per_example), int(q % tiling.per_example)};
   };
 
-  const Cursor cursor(Product::A::column(), depth_channels, Product::kDepth);
-  const int depth = walk.taps * depth_channels, stages = ceil_div(depth, Product::kDepth);
-  const Element* weights = static_cast<const Element*>(pass.weights) +
-                           int64_t(group) * p.taps * (p.near.channels / p.bands) * p.far.channels +
-                           band * (p.far.channels / p.bands);
-  using A = typename Product::A;
-  using B = typename Product::B;
+  const Cursor cursor(Gemm::A::column(), depth_channels, Gemm::kK);
+  const int depth = walk.taps * depth_channels, stages = ceil_div(depth, Gemm::kK);
+  const Element* weights =
+      static_cast<const Element*>(pass.weights) +
+      int64_t(instance) * p.taps * (p.input.channels / p.groups) * p.output.channels +
+      group * (p.output.channels / p.groups);
+  using A = typename Gemm::A;
+  using B = typename Gemm::B;
   const auto multiply = [&](auto source) {
     if constexpr (kTransposed) {
-      return Product::run(
+      return Gemm::run(
           stages, source,
           TransposedWeightSource<B, Element>{p, walk, cursor, weights, first_column, columns});
     } else {
       const int column = first_column + B::column();
-      return Product::run(
+      return Gemm::run(
           stages, source,
-          WeightSource<B, Element>{weights + int64_t(B::line(0)) * p.far.channels + column,
-                                   p.far.channels, column < columns ? depth - B::line(0) : 0});
+          WeightSource<B, Element>{weights + int64_t(B::line(0)) * p.output.channels + column,
+                                   p.output.channels, column < columns ? depth - B::line(0) : 0});
     }
   };
 
-  const Element* inputs = static_cast<const Element*>(read.data) + band * depth_channels;
+  const Element* inputs = static_cast<const Element*>(read.data) + group * depth_channels;
   const float* tile;
   if constexpr (kReading == Reading::kSpan) {
-    const int64_t row = int64_t(group) * p.rows + first_example;
+    const int64_t row = int64_t(instance) * p.rows + first_example;
     const int reach = (p.taps - 1) * p.dilation, shift = kTransposed ? reach : 0;
     const int position = first_q + walk.read_offset - shift;
     tile = multiply(SpanSource<A, Element>{inputs + (row * read.steps + position) * read.channels,
                                            position,
                                            read.length(row),
                                            read.channels,
-                                           Product::kM + reach,
+                                           Gemm::kM + reach,
                                            depth_channels / (2 * kWide<Element>),
                                            walk.read_per_tap,
                                            p.taps,
@@ -224,29 +224,29 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
 #pragma unroll
     for (int copy = 0; copy < A::kCopies; ++copy) {
       const auto [example, q] = place(A::line(copy));
-      windows.locate(copy, inputs, int64_t(group) * p.rows + example, q, example < p.rows);
+      windows.locate(copy, inputs, int64_t(instance) * p.rows + example, q, example < p.rows);
     }
     tile = multiply(windows);
   }
 
-  constexpr int kWidth = kWide<Element>, kPerRow = Product::kN / kWidth;
-  const int n = threadIdx.x % kPerRow * kWidth, channel = band * columns + first_column + n;
+  constexpr int kWidth = kWide<Element>, kPerRow = Gemm::kN / kWidth;
+  const int n = threadIdx.x % kPerRow * kWidth, channel = group * columns + first_column + n;
   if (first_column + n >= columns) return;
   float bias[kWidth] = {};
-  if (pass.bias) load_into(bias, pass.bias + int64_t(group) * write.channels + channel);
-  constexpr int kRowsAtOnce = Product::kThreads / kPerRow;
+  if (pass.bias) load_into(bias, pass.bias + int64_t(instance) * write.channels + channel);
+  constexpr int kRowsAtOnce = Gemm::kThreads / kPerRow;
   auto [example, q] = place(threadIdx.x / kPerRow);
 #pragma unroll 1
-  for (int m = threadIdx.x / kPerRow; m < Product::kM && example < p.rows;) {
-    const int64_t row = int64_t(group) * p.rows + example;
+  for (int m = threadIdx.x / kPerRow; m < Gemm::kM && example < p.rows;) {
+    const int64_t row = int64_t(instance) * p.rows + example;
     const int length = write.length(row);
     const int64_t origin = row * write.steps * write.channels + channel;
 #pragma unroll 2
-    for (; m < Product::kM && q < tiling.per_example; m += kRowsAtOnce, q += kRowsAtOnce) {
+    for (; m < Gemm::kM && q < tiling.per_example; m += kRowsAtOnce, q += kRowsAtOnce) {
       const int t = q * walk.write_step + walk.write_offset;
       if (t >= write.steps) continue;
       float sums[kWidth];
-      load_into(sums, tile + m * Product::kSumStride + n);
+      load_into(sums, tile + m * Gemm::kSumStride + n);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) sums[i] += bias[i];
       finish<Element>(pass, write.data, origin + int64_t(t) * write.channels, t < length, sums);
@@ -255,43 +255,43 @@ __global__ __launch_bounds__(Product::kThreads, Product::kBlocksAtOnce) void den
   }
 }
 
-template <class Product, bool kTransposed, Reading kReading = Reading::kWindows>
+template <class Gemm, bool kTransposed, Reading kReading = Reading::kWindows>
 void launch_dense(const Problem& p, const Pass& pass, cudaStream_t stream) {
-  const Side& write = kTransposed ? p.near : p.far;
+  const Side& write = kTransposed ? p.input : p.output;
   Tiling tiling{};
   tiling.phases = kTransposed ? std::min(p.stride, write.steps) : 1;
   tiling.common_factor = std::gcd(p.stride, p.dilation);
   tiling.per_example = ceil_div(write.steps, kTransposed ? p.stride : 1);
-  int shared_bytes = Product::shared_bytes();
+  int shared_bytes = Gemm::shared_bytes();
   if (kReading == Reading::kSpan) {
-    tiling.per_example = round_up(tiling.per_example, Product::kM);
-    shared_bytes = Product::shared_bytes((Product::kM + (p.taps - 1) * p.dilation) * kLineBytes);
+    tiling.per_example = round_up(tiling.per_example, Gemm::kM);
+    shared_bytes = Gemm::shared_bytes((Gemm::kM + (p.taps - 1) * p.dilation) * kLineBytes);
   }
-  tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, Product::kM));
-  tiling.column_tiles = ceil_div(write.channels / p.bands, Product::kN);
+  tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, Gemm::kM));
+  tiling.column_tiles = ceil_div(write.channels / p.groups, Gemm::kN);
   const int64_t blocks =
-      int64_t(p.groups) * p.bands * tiling.row_tiles * tiling.phases * tiling.column_tiles;
-  launch(dense_convolution<Product, kTransposed, kReading>,
-         {grid_size(blocks), Product::kThreads, shared_bytes}, stream, p, pass, tiling);
+      int64_t(p.instances) * p.groups * tiling.row_tiles * tiling.phases * tiling.column_tiles;
+  launch(dense_convolution<Gemm, kTransposed, kReading>,
+         {grid_size(blocks), Gemm::kThreads, shared_bytes}, stream, p, pass, tiling);
 }
 
 // A span must be shorter than the windows together, and fit the space of their three stages. Its
 // tiles end with each example, which wastes too much on short ones.
 bool suits_a_span(const Problem& p, const Side& read, const Side& write) {
-  const int band_bytes = read.channels / p.bands * element_bytes(p.format);
+  const int group_bytes = read.channels / p.groups * element_bytes(p.format);
   const int64_t reach = int64_t(p.taps - 1) * p.dilation;
-  return p.stride == 1 && !p.starts && band_bytes <= kLineBytes && band_bytes % 32 == 0 &&
+  return p.stride == 1 && !p.starts && group_bytes <= kLineBytes && group_bytes % 32 == 0 &&
          p.taps > 1 && p.dilation <= 64 && reach <= 256 && write.steps >= 192;
 }
 
 template <class Math, bool kTransposed>
 void choose_tile(const Problem& p, const Pass& pass, cudaStream_t stream) {
-  using Narrow = DenseProduct<Math, kTransposed, 64>;
-  const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
+  using Narrow = DenseGemm<Math, kTransposed, 64>;
+  const Side &read = kTransposed ? p.output : p.input, &write = kTransposed ? p.input : p.output;
   if (kTransposed && p.starts) {
-    launch_dense<DenseProduct<Math, true, 64>, true, Reading::kWindowsWithStarts>(p, pass, stream);
-  } else if (write.channels / p.bands > 64) {
-    launch_dense<DenseProduct<Math, kTransposed, 128>, kTransposed>(p, pass, stream);
+    launch_dense<DenseGemm<Math, true, 64>, true, Reading::kWindowsWithStarts>(p, pass, stream);
+  } else if (write.channels / p.groups > 64) {
+    launch_dense<DenseGemm<Math, kTransposed, 128>, kTransposed>(p, pass, stream);
   } else if (suits_a_span(p, read, write)) {
     launch_dense<Narrow, kTransposed, Reading::kSpan>(p, pass, stream);
   } else {

@@ -15,10 +15,10 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
     const __grid_constant__ Problem p, const __grid_constant__ Pass pass, const Spacing spacing,
     int runs, int run_tiles) {
   using Element = typename W::Element;
-  const Side &read = kTransposed ? p.far : p.near, &write = kTransposed ? p.near : p.far;
-  const int channels = read.channels, near_step = spacing.near_step;
-  const int read_step = kTransposed ? spacing.far_step : near_step,
-            write_step = kTransposed ? near_step : spacing.far_step;
+  const Side &read = kTransposed ? p.output : p.input, &write = kTransposed ? p.input : p.output;
+  const int channels = read.channels, input_step = spacing.input_step;
+  const int read_step = kTransposed ? spacing.output_step : input_step,
+            write_step = kTransposed ? input_step : spacing.output_step;
   Digits digits{blockIdx.x};
   const int channel =
       (digits.take(spacing.channel_tiles) * spacing.lanes + (threadIdx.x & spacing.lanes - 1)) *
@@ -26,17 +26,17 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
   const int64_t index = (int64_t(digits.take(run_tiles)) * kDepthwiseThreads + threadIdx.x) >>
                         (__ffs(spacing.lanes) - 1);
   if (channel >= channels || index >= int64_t(runs) * p.rows) return;
-  const int group = digits.rest, example = index >> 32 ? index / runs : uint32_t(index) / runs;
+  const int instance = digits.rest, example = index >> 32 ? index / runs : uint32_t(index) / runs;
   const int first = run_start(index - int64_t(example) * runs, write_step, W::kRun);
-  const int64_t row = int64_t(group) * p.rows + example;
+  const int64_t row = int64_t(instance) * p.rows + example;
   const Element* from =
       static_cast<const Element*>(read.data) + row * read.steps * channels + channel;
   const Element* weights =
-      static_cast<const Element*>(pass.weights) + int64_t(group) * p.taps * channels + channel;
+      static_cast<const Element*>(pass.weights) + int64_t(instance) * p.taps * channels + channel;
   const int read_length = read.length(row), write_length = write.length(row);
 
   float sums[W::kRun][W::kWidth], bias[W::kWidth] = {};
-  if (pass.bias) load_into(bias, pass.bias + int64_t(group) * channels + channel);
+  if (pass.bias) load_into(bias, pass.bias + int64_t(instance) * channels + channel);
 #pragma unroll
   for (int i = 0; i < W::kRun * W::kWidth; ++i)
     sums[i / W::kWidth][i % W::kWidth] = bias[i % W::kWidth];
@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
       load_run(taps, weights, channels, p.taps, tap, tap_step);
       int starts[kTransposed ? W::kSize : W::kRun];
       if constexpr (W::kStarts)
-        load_starts(starts, p, row, kTransposed ? position : first, spacing.far_step);
+        load_starts(starts, p, row, kTransposed ? position : first, spacing.output_step);
       float values[W::kSize][W::kWidth];
 #pragma unroll
       for (int i = 0; i < W::kRun - 1; ++i) window[i].unpack(values[i]);
@@ -72,8 +72,8 @@ __global__ __launch_bounds__(kDepthwiseThreads, kBlocksAtOnce<W>) void depthwise
 #pragma unroll
         for (int r = 0; r < W::kRun; ++r) {
           if constexpr (W::kStarts) {
-            if (kTransposed ? first + r * near_step < starts[r + j]
-                            : position + (r + j) * near_step < starts[r])
+            if (kTransposed ? first + r * input_step < starts[r + j]
+                            : position + (r + j) * input_step < starts[r])
               continue;
           }
 #pragma unroll
@@ -113,12 +113,12 @@ void run_depthwise(const Problem& p, const Pass& pass, cudaStream_t stream) {
   with_window(p, [&]<class W>(W) {
     require_aligned_channels(p, pass, W::kWidth);
     const Spacing spacing(p, W::kWidth);
-    const int runs = pass.transposed ? run_count(p.near.steps, spacing.near_step, W::kRun)
-                                     : run_count(p.far.steps, spacing.far_step, W::kRun);
+    const int runs = pass.transposed ? run_count(p.input.steps, spacing.input_step, W::kRun)
+                                     : run_count(p.output.steps, spacing.output_step, W::kRun);
     const int run_tiles =
         grid_size(ceil_div(int64_t(p.rows) * runs * spacing.lanes, kDepthwiseThreads));
     launch(pass.transposed ? depthwise_convolution<W, true> : depthwise_convolution<W, false>,
-           {grid_size(int64_t(p.groups) * run_tiles * spacing.channel_tiles), kDepthwiseThreads},
+           {grid_size(int64_t(p.instances) * run_tiles * spacing.channel_tiles), kDepthwiseThreads},
            stream, p, pass, spacing, runs, run_tiles);
   });
 }

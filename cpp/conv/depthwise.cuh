@@ -1,8 +1,9 @@
 // What the depthwise kernels share: a sliding window in registers.
 //
 // A thread takes a few channels, a run of positions and a run of taps, spaced so that position r
-// and tap j meet element r + j of one window. For that, far positions lie `far_step` apart, taps
-// `tap_step` apart and near positions `near_step` apart, whatever the stride and the dilation.
+// and tap j meet element r + j of one window. For that, output positions lie `output_step` apart,
+// taps `tap_step` apart and input positions `input_step` apart, whatever the stride and the
+// dilation.
 #pragma once
 
 #include <numeric>
@@ -26,7 +27,7 @@ struct Window {
 template <class Function>
 void with_window(const Problem& p, Function function) {
   with_element(p.format, [&]<class Element>(Element) {
-    const int channels = p.near.channels,
+    const int channels = p.input.channels,
               taps = ceil_div(p.taps, p.stride / std::gcd(p.stride, p.dilation));
     if (p.starts) {
       channels % 4 ? function(Window<Element, 1, 4, 8, true>{})
@@ -40,16 +41,16 @@ void with_window(const Problem& p, Function function) {
 }
 
 struct Spacing {
-  int far_step, tap_step;
-  int64_t near_step;
+  int output_step, tap_step;
+  int64_t input_step;
   int lanes, channel_tiles;  // a block's threads along channels, and how many blocks that takes
 
   Spacing(const Problem& p, int width) {
     const int common = std::gcd(p.stride, p.dilation);
-    far_step = p.dilation / common, tap_step = p.stride / common,
-    near_step = int64_t(far_step) * p.stride;
-    for (lanes = 1; lanes < 64 && lanes * width < p.near.channels;) lanes *= 2;
-    channel_tiles = ceil_div(p.near.channels, lanes * width);
+    output_step = p.dilation / common, tap_step = p.stride / common,
+    input_step = int64_t(output_step) * p.stride;
+    for (lanes = 1; lanes < 64 && lanes * width < p.input.channels;) lanes *= 2;
+    channel_tiles = ceil_div(p.input.channels, lanes * width);
   }
 };
 
@@ -73,14 +74,14 @@ __device__ inline void load_run(Packed (&run)[kCount], const Element* example, i
   }
 }
 
-// The same for the starts of far positions.
+// The same for the starts of output positions.
 template <int kCount>
 __device__ inline void load_starts(int (&starts)[kCount], const Problem& p, int64_t row, int first,
                                    int step) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const uint32_t t = first + i * step;
-    starts[i] = t < p.far.steps ? p.starts[row * p.far.steps + t] : 0;
+    starts[i] = t < p.output.steps ? p.starts[row * p.output.steps + t] : 0;
   }
 }
 

@@ -6,21 +6,21 @@ namespace seqops::conv {
 namespace {
 
 // Operands 1 to 3 are always the two sides' lengths and the starts.
-Problem read_problem(const Call& call, const Tensor& near, const Tensor& far) {
+Problem read_problem(const Call& call, const Tensor& input, const Tensor& output) {
   const auto side = [&](const Tensor& tensor, int lengths) {
     return Side{tensor.data(), int(tensor.size(1)), int(tensor.size(2)),
                 call.operand(lengths).data<int32_t>()};
   };
-  return {.format = near.format(call.integer("exact")),
-          .groups = int(near.groups()),
-          .rows = int(near.rows()),
+  return {.format = input.format(call.integer("exact")),
+          .instances = int(input.instances()),
+          .rows = int(input.rows()),
           .taps = int(call.integer("taps")),
           .stride = call.has("stride") ? int(call.integer("stride")) : 1,
           .dilation = int(call.integer("dilation")),
           .padding = int(call.integer("padding")),
-          .bands = int(call.integer("bands")),
-          .near = side(near, 1),
-          .far = side(far, 2),
+          .groups = int(call.integer("bands")),
+          .input = side(input, 1),
+          .output = side(output, 2),
           .starts = call.operand(3).data<int32_t>()};
 }
 
@@ -52,12 +52,12 @@ void dense_weights(const Call& call) {
 }
 
 void depthwise_weights(const Call& call) {
-  NearGradient near{{.weights = call.operand(5).data()}, call.result(1).data()};
+  InputGradient input{{.weights = call.operand(5).data()}, call.result(1).data()};
   if (call.has("activation")) {
-    near.pass.bias = call.operand(6).data<float>();
-    near.pass.activation = activation_named(call.text("activation"));
+    input.pass.bias = call.operand(6).data<float>();
+    input.pass.activation = activation_named(call.text("activation"));
   }
-  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), near,
+  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), input,
                       call.stream);
 }
 
@@ -67,6 +67,6 @@ void depthwise_weights(const Call& call) {
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense, seqops::conv::run_pass<seqops::conv::run_dense>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv::run_depthwise>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_shallow, seqops::conv::run_pass<seqops::conv::run_shallow>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_windows>);
+SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_im2col>);
 SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
 SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);

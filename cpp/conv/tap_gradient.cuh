@@ -8,7 +8,7 @@
 
 namespace seqops::conv {
 
-// The share of `count` near positions of one row, which lie `step` apart from `first` on.
+// The share of `count` input positions of one row, which lie `step` apart from `first` on.
 template <class Element>
 __device__ float tap_gradient(const Problem& p, int64_t row, int channel, int tap, int first,
                               int step, int count) {
@@ -16,14 +16,14 @@ __device__ float tap_gradient(const Problem& p, int64_t row, int channel, int ta
     const int64_t at = (row * side.steps + position) * side.channels + channel;
     return float(static_cast<const Element*>(side.data)[at]);
   };
-  const int near_length = p.near.length(row), far_length = p.far.length(row);
+  const int input_length = p.input.length(row), output_length = p.output.length(row);
   float sum = 0.f;
 #pragma unroll 1
-  for (int near = first; count > 0 && near < near_length; --count, near += step) {
-    const int reach = near + p.padding - tap * p.dilation, far = reach / p.stride;
-    if (near < 0 || reach < 0 || far >= far_length) continue;
-    if (p.starts && near < p.starts[row * p.far.steps + far]) continue;
-    sum = fmaf(read(p.near, near), read(p.far, far), sum);
+  for (int input = first; count > 0 && input < input_length; --count, input += step) {
+    const int reach = input + p.padding - tap * p.dilation, output = reach / p.stride;
+    if (input < 0 || reach < 0 || output >= output_length) continue;
+    if (p.starts && input < p.starts[row * p.output.steps + output]) continue;
+    sum = fmaf(read(p.input, input), read(p.output, output), sum);
   }
   return sum;
 }

@@ -2,7 +2,7 @@
 // many taps would leave the sliding window bound by arithmetic.
 //
 // A 32-bit word holds two channels at one position, so eight positions of a pair of channels make
-// the depth of one mma.sync. Half of each product is spent on keeping the two apart. A block takes
+// K of one mma.sync. Half of each MMA is spent on keeping the two apart. A block takes
 // 64 channels, eight to a warp, and a tile of positions that lie a dilation apart.
 #pragma once
 
@@ -13,13 +13,13 @@ namespace seqops::conv::toeplitz {
 constexpr int kThreads = 256, kChannels = 64, kPairs = 4;
 // Eight positions and kMostTaps taps span kSteps runs of eight.
 constexpr int kSteps = 5, kMostTaps = 8 * kSteps - 7;
-// A tile is eight strips, which are the columns or the depth of a product.
+// A tile is eight strips, which are the columns or K of an MMA.
 constexpr int kStrip = 16, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
 
 inline bool serves(const Problem& p) {
   return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 &&
-         p.taps <= kMostTaps && p.near.channels % 8 == 0 && p.far.steps / p.dilation >= kTile / 2 &&
-         p.dilation <= 1 << 16 &&
+         p.taps <= kMostTaps && p.input.channels % 8 == 0 &&
+         p.output.steps / p.dilation >= kTile / 2 && p.dilation <= 1 << 16 &&
          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 160 * 1024;
 }
 
@@ -58,32 +58,32 @@ __device__ inline void fill(uint32_t to, const Side& side, int64_t row, int firs
   }
 }
 
-// The channels, and the slice of one group's tiles, that this block takes.
+// The channels, and the split of one instance's tiles, that this block takes.
 struct Share {
-  int first_channel, slice, group;
+  int first_channel, split, instance;
 
-  __device__ Share(const Problem& p, int slices, unsigned block = blockIdx.x) {
+  __device__ Share(const Problem& p, int splits, unsigned block = blockIdx.x) {
     Digits digits{block};
-    first_channel = digits.take(ceil_div(p.near.channels, kChannels)) * kChannels;
-    slice = digits.take(slices), group = digits.rest;
+    first_channel = digits.take(ceil_div(p.input.channels, kChannels)) * kChannels;
+    split = digits.take(splits), instance = digits.rest;
   }
   // The first of the warp's eight.
   __device__ int warp_channel() const { return first_channel + threadIdx.x % kThreads / 32 * 8; }
 };
 
-// A block's walk through its slice of all examples' tiles.
+// A block's walk through its split of all examples' tiles.
 struct Walk {
   int64_t row;
   int start, phase, left;
   const int positions, dilation;
 
-  __device__ Walk(const Problem& p, int positions, const Share& share, int slices)
+  __device__ Walk(const Problem& p, int positions, const Share& share, int splits)
       : positions(positions), dilation(p.dilation) {
     const int tiles = tile_count(positions, dilation);
-    const int64_t all = int64_t(p.rows) * tiles, count = ceil_div(all, slices),
-                  begin = count * share.slice;
+    const int64_t all = int64_t(p.rows) * tiles, count = ceil_div(all, splits),
+                  begin = count * share.split;
     const int tile = begin % tiles;
-    row = int64_t(share.group) * p.rows + begin / tiles, left = std::min(count, all - begin);
+    row = int64_t(share.instance) * p.rows + begin / tiles, left = std::min(count, all - begin);
     phase = tile % dilation, start = (tile - phase) * kTile;
   }
   __device__ int first() const { return start + phase; }
@@ -94,8 +94,8 @@ struct Walk {
 };
 
 void run(const Problem& problem, const Pass& pass, cudaStream_t stream);
-// Needs `reach_behind(problem, true) >= 0`. `near_gradient` may be null.
+// Needs `reach_behind(problem, true) >= 0`. `input_gradient` may be null.
 void gradients(const Problem& problem, const WeightSums& sums, const void* weights,
-               void* near_gradient, cudaStream_t stream);
+               void* input_gradient, cudaStream_t stream);
 
 }  // namespace seqops::conv::toeplitz

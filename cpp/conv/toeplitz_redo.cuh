@@ -18,9 +18,9 @@ __device__ const T& afresh(const T& object) {
 
 // Writes `channel` and the next seven in all the tiles of `walk`.
 template <class Element>
-__device__ void redo_pass(const Problem& p, const Pass& pass, const Side& write, int group,
+__device__ void redo_pass(const Problem& p, const Pass& pass, const Side& write, int instance,
                           int channel, Walk walk) {
-  const Side& read = pass.transposed ? p.far : p.near;
+  const Side& read = pass.transposed ? p.output : p.input;
   const int channels = read.channels, behind = reach_behind(p, pass.transposed);
   const auto load = [&](const void* data, int64_t line) {
     return WidePack<Element>::load(static_cast<const Element*>(data) + line * channels + channel);
@@ -31,14 +31,14 @@ __device__ void redo_pass(const Problem& p, const Pass& pass, const Side& write,
       const int t = walk.first() + line * p.dilation, length = read.length(walk.row);
       if (t >= write.steps) break;
       float sums[2 * kPairs] = {};
-      if (pass.bias) load_into(sums, pass.bias + int64_t(group) * channels + channel);
+      if (pass.bias) load_into(sums, pass.bias + int64_t(instance) * channels + channel);
 #pragma unroll 1
       for (int tap = 0; tap < p.taps; ++tap) {
         const int position = t - behind + tap * p.dilation;
         if (position < 0 || position >= length) continue;
         const auto inputs = load(read.data, walk.row * read.steps + position);
         const auto weights = load(
-            pass.weights, int64_t(group) * p.taps + (pass.transposed ? p.taps - 1 - tap : tap));
+            pass.weights, int64_t(instance) * p.taps + (pass.transposed ? p.taps - 1 - tap : tap));
 #pragma unroll
         for (int c = 0; c < 2 * kPairs; ++c) sums[c] = fmaf(weights[c], inputs[c], sums[c]);
       }

@@ -9,7 +9,7 @@ Problem read_operands(const Call& call) {
   const Tensor logits = call.operand(0), labels = call.operand(1);
   Problem p{};
   p.format = logits.format();
-  p.rows = logits.groups() * logits.rows();
+  p.rows = logits.instances() * logits.rows();
   p.frames = logits.size(1), p.classes = logits.size(2), p.labels = labels.size(1);
   p.blank = call.integer("blank");
   p.apply_softmax = call.integer("apply_softmax");

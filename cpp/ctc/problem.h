@@ -1,7 +1,7 @@
 // The arguments and launchers of the CTC kernels.
 //
-// B rows (of all groups), T frames, V classes, L labels. A row's lattice has L + 1 pairs of states:
-// pair j is the blank before label j, and that label. The last pair has only its blank.
+// B rows (of all instances), T frames, V classes, L labels. A row's lattice has L + 1 pairs of
+// states: pair j is the blank before label j, and that label. The last pair has only its blank.
 #pragma once
 
 #include <vector_types.h>

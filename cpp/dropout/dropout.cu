@@ -24,8 +24,8 @@ template <class Element, class Index>
 __global__ __launch_bounds__(kThreads) void drop_elements(const Problem p, Index runs_per_row) {
   const Index index = Index(blockIdx.x) * kThreads + threadIdx.x;
   const Index row = index / runs_per_row, run = index % runs_per_row;
-  if (row >= p.groups * p.rows) return;
-  const Index group = p.groups == 1 ? 0 : row / Index(p.rows);
+  if (row >= p.instances * p.rows) return;
+  const Index instance = p.instances == 1 ? 0 : row / Index(p.rows);
   const int64_t column = int64_t(run) * kDraws, at = row * p.columns + column;
   const Element* x = static_cast<const Element*>(p.x) + at;
   Element* y = static_cast<Element*>(p.y) + at;
@@ -38,10 +38,10 @@ __global__ __launch_bounds__(kThreads) void drop_elements(const Problem p, Index
 #pragma unroll
     for (int i = 0; i < kDraws; ++i) values[i] = column + i < p.columns ? float(x[i]) : 0.f;
   }
-  const uint4 block =
-      philox({uint32_t(run), 0, p.row_numbers[row], 0}, {p.keys[2 * group], p.keys[2 * group + 1]});
-  const uint32_t words[] = {block.x, block.y, block.z, block.w}, threshold = p.thresholds[group];
-  const float scale = p.scales[group];
+  const uint4 block = philox({uint32_t(run), 0, p.row_numbers[row], 0},
+                             {p.keys[2 * instance], p.keys[2 * instance + 1]});
+  const uint32_t words[] = {block.x, block.y, block.z, block.w}, threshold = p.thresholds[instance];
+  const float scale = p.scales[instance];
 #pragma unroll
   for (int i = 0; i < kDraws; ++i) {
     const uint32_t draw = i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xffffu;
@@ -57,7 +57,8 @@ __global__ __launch_bounds__(kThreads) void drop_elements(const Problem p, Index
 }  // namespace
 
 void run(const Problem& p, cudaStream_t stream) {
-  const int64_t runs_per_row = ceil_div(p.columns, kDraws), runs = p.groups * p.rows * runs_per_row;
+  const int64_t runs_per_row = ceil_div(p.columns, kDraws),
+                runs = p.instances * p.rows * runs_per_row;
   const Grid grid{grid_size(ceil_div(runs, kThreads)), kThreads};
   with_element(p.format, [&]<class Element>(Element) {
     if (runs <= INT32_MAX) {

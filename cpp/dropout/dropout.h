@@ -7,7 +7,7 @@ namespace seqops::dropout {
 
 struct Problem {
   Format format;
-  int64_t groups, rows, columns;
+  int64_t instances, rows, columns;
   const void* x;
   const uint32_t* row_numbers;  // [G, B], in the whole array of which this may be a shard
   const uint32_t* keys;         // [G, 2]

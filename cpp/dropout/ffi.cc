@@ -8,7 +8,7 @@ namespace {
 void apply(const Call& call) {
   const Tensor x = call.operand(0);
   run({.format = x.format(),
-       .groups = x.groups(),
+       .instances = x.instances(),
        .rows = x.rows(),
        .columns = x.size(1),
        .x = x.data(),

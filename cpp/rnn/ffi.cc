@@ -16,7 +16,7 @@ Problem read_common(const Call& call, bool backward) {
   p.cell = cell_named(call.text("cell"));
   p.format = gates.format(call.integer("exact"));
   p.backward = backward;
-  p.groups = gates.groups(), p.rows = gates.rows(), p.steps = gates.size(1);
+  p.instances = gates.instances(), p.rows = gates.rows(), p.steps = gates.size(1);
   p.directions = gates.size(2), p.units = gates.size(3) / p.gates();
   p.padding_units = call.has("padding_units") ? call.integer("padding_units") : 0;
   p.options = {bool(call.integer("relu")), call.real("cell_clip")};
@@ -30,10 +30,10 @@ Problem read_common(const Call& call, bool backward) {
   return p;
 }
 
-// The part of a problem that is `count` groups from `first` on, with the whole workspace.
-Problem some_groups(Problem p, int first, int count) {
-  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_group) {
-    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_group);
+// The part of a problem that is `count` instances from `first` on, with the whole workspace.
+Problem some_instances(Problem p, int first, int count) {
+  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_instance) {
+    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_instance);
   };
   const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
   const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
@@ -42,10 +42,10 @@ Problem some_groups(Problem p, int first, int count) {
   skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
   skip(p.gates_in, sequence * p.gates()), skip(p.gates_out, sequence * p.gates());
   skip(p.extra_in, sequence), skip(p.extra_out, sequence);
-  skip(p.seen, sequence), skip(p.y, sequence);
+  skip(p.h_prev, sequence), skip(p.y, sequence);
   skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
   skip(p.bias_gradient, state * p.biases());
-  p.groups = count;
+  p.instances = count;
   return p;
 }
 
@@ -63,21 +63,22 @@ auto remembered(const Problem& problem, const Device& device, const Overrides& o
 }
 
 void run(const Call& call, const Problem& problem) {
-  if (problem.groups == 0 || problem.rows == 0) return;
+  if (problem.instances == 0 || problem.rows == 0) return;
   // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
   const bool free = call.text_override("rnn_pass") == (problem.backward ? "forward" : "backward");
   const auto fixed = [&](const char* name) { return free ? 0 : int(call.integer_override(name)); };
-  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_home")),
-                            fixed("rnn_strand"), fixed("rnn_holding")};
+  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_scope")),
+                            fixed("rnn_units_per_thread"), fixed("rnn_holding")};
   Device device = current_device();
   if (fixed("rnn_as_ampere")) {
     device = {device.multiprocessors, std::min(device.shared_bytes, 163 * 1024), 128};
   }
-  const int at_once = remembered<groups_at_once>(problem, device, overrides);
-  for (int first = 0; first < problem.groups; first += at_once) {
-    const Problem some = some_groups(problem, first, std::min(at_once, problem.groups - first));
+  const int at_once = remembered<instances_at_once>(problem, device, overrides);
+  for (int first = 0; first < problem.instances; first += at_once) {
+    const Problem some =
+        some_instances(problem, first, std::min(at_once, problem.instances - first));
     const Plan plan = remembered<choose_plan>(some, device, overrides);
-    if (plan.home == Home::kStreamed) {
+    if (plan.scope == Scope::kStreamed) {
       run_streamed(some, device, call.stream);
     } else {
       run_persistent(some, plan, call.stream);
@@ -93,7 +94,7 @@ void forward(const Call& call) {
   p.h_out = call.result(1).data<float>();
   p.c_out = call.result(2).data<float>();
   p.gates_out = call.result(3).data();
-  p.seen = call.result(4).data();
+  p.h_prev = call.result(4).data();
   p.extra_out = call.result(5).data();
   run(call, p);
 }
@@ -101,7 +102,7 @@ void forward(const Call& call) {
 void backward(const Call& call) {
   Problem p = read_common(call, true);
   p.extra_in = call.operand(5).data();
-  p.seen = call.operand(6).data();
+  p.h_prev = call.operand(6).data();
   p.y = call.operand(7).data();
   p.h_in = call.operand(8).data<float>();
   p.c_in = call.operand(9).data<float>();

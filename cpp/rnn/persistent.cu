@@ -8,11 +8,11 @@
 namespace seqops::rnn {
 namespace {
 
-PersistentKernel kernel_for(Format format, bool backward, Home home) {
-  using enum Home;
+PersistentKernel kernel_for(Format format, bool backward, Scope scope) {
+  using enum Scope;
   return with_math<false>(format, [&]<class Math>(Math) {
-    if (home == kBlock) return persistent_kernel<Math, kBlock>(backward);
-    if (home == kCluster) return persistent_kernel<Math, kCluster>(backward);
+    if (scope == kBlock) return persistent_kernel<Math, kBlock>(backward);
+    if (scope == kCluster) return persistent_kernel<Math, kCluster>(backward);
     return persistent_kernel<Math, kGrid>(backward);
   });
 }
@@ -30,7 +30,7 @@ Device measure_device() {
                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   const bool clusters = device_attribute(cudaDevAttrClusterLaunch);
   const void* kernel = reinterpret_cast<const void*>(
-      kernel_for(Format::kBfloat16, false, clusters ? Home::kCluster : Home::kBlock));
+      kernel_for(Format::kBfloat16, false, clusters ? Scope::kCluster : Scope::kBlock));
   device.cell_threads = block_threads(kernel) - 32 * kMaxGemmWarps;
   // A card with clusters may be running a build that has only Ampere's PTX.
   if (!clusters || attributes_of(kernel).ptxVersion < 90) return device;
@@ -60,28 +60,28 @@ const Device& current_device() {
 }
 
 void run_persistent(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  problem.require_aligned_strands(plan.strand);
+  problem.require_aligned_units(plan.units_per_thread);
   PersistentArguments arguments{problem, plan, 0};
   with_math<false>(problem.format, [&]<class Math>(Math) {
     launch(pack_weights<Math>, {grid_size(ceil_div(plan.weight_bytes / 16, 256)), 256}, stream,
            arguments);
   });
 
-  const PersistentKernel recurrence = kernel_for(problem.format, problem.backward, plan.home);
+  const PersistentKernel recurrence = kernel_for(problem.format, problem.backward, plan.scope);
   const void* kernel = reinterpret_cast<const void*>(recurrence);
-  const bool grid = plan.home == Home::kGrid;
-  const int cluster = plan.home == Home::kCluster ? plan.blocks : 1;
+  const bool grid = plan.scope == Scope::kGrid;
+  const int cluster = plan.scope == Scope::kCluster ? plan.blocks : 1;
   if (cluster > 1) allow_large_clusters(kernel);
   // A cooperative launch must fit at once, so a grid runs in waves.
-  const int teams = grid_size(int64_t(plan.teams_per_layer) * problem.layers());
-  const int wave = grid ? plan.teams_at_once : teams;
-  for (; arguments.first_team < teams; arguments.first_team += wave) {
+  const int groups = grid_size(int64_t(plan.groups_per_layer) * problem.layers());
+  const int wave = grid ? plan.groups_at_once : groups;
+  for (; arguments.first_group < groups; arguments.first_group += wave) {
     if (grid) {
       check(cudaMemsetAsync(problem.workspace + plan.weight_bytes, 0,
                             plan.workspace_bytes - plan.weight_bytes, stream),
             "clearing the mailboxes");
     }
-    const int64_t blocks = int64_t(std::min(wave, teams - arguments.first_team)) * plan.blocks;
+    const int64_t blocks = int64_t(std::min(wave, groups - arguments.first_group)) * plan.blocks;
     launch(recurrence, {grid_size(blocks), block_threads(kernel), plan.shared_bytes, grid, cluster},
            stream, arguments);
   }

@@ -9,12 +9,12 @@ namespace seqops::rnn {
 struct PersistentArguments {
   Problem problem;
   Plan plan;
-  int first_team;  // of this launch
+  int first_group;  // of this launch
 };
 
 using PersistentKernel = void (*)(PersistentArguments);
 
-template <class Math, Home kHome>
+template <class Math, Scope kScope>
 PersistentKernel persistent_kernel(bool backward);
 
 }  // namespace seqops::rnn

@@ -1,6 +1,6 @@
 #include "rnn/persistent_kernel.cuh"
 
 namespace seqops::rnn {
-template PersistentKernel persistent_kernel<Float16Math, Home::kBlock>(bool);
-template PersistentKernel persistent_kernel<Float16Math, Home::kGrid>(bool);
+template PersistentKernel persistent_kernel<Float16Math, Scope::kBlock>(bool);
+template PersistentKernel persistent_kernel<Float16Math, Scope::kGrid>(bool);
 }  // namespace seqops::rnn

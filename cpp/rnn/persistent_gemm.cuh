@@ -7,13 +7,13 @@
 
 namespace seqops::rnn {
 
-template <class Math, class Team, Holding kHeld>
+template <class Math, class BlockGroup, Holding kHeld>
 class GemmWarp {
-  static constexpr bool kBackward = Team::kBackward;
-  static constexpr Home kHome = Team::kHome;
-  static constexpr bool kFetchesH = kHome == Home::kGrid && !kBackward;
-  static constexpr bool kPosts = kHome == Home::kGrid && kBackward;
-  static constexpr bool kSends = kHome == Home::kCluster && kBackward;
+  static constexpr bool kBackward = BlockGroup::kBackward;
+  static constexpr Scope kScope = BlockGroup::kScope;
+  static constexpr bool kFetchesH = kScope == Scope::kGrid && !kBackward;
+  static constexpr bool kPosts = kScope == Scope::kGrid && kBackward;
+  static constexpr bool kSends = kScope == Scope::kCluster && kBackward;
   // Backward sums cross between blocks, so they travel in the compute type.
   using Sum = std::conditional_t<kBackward, typename Math::Element, float>;
   static constexpr int kStack = kHeld.stack, kRuns = StackOrder(kStack, sizeof(Sum)).runs();
@@ -34,14 +34,15 @@ class GemmWarp {
   };
 
  public:
-  __device__ GemmWarp(const Team& team, int warp) : team_(team), plan_(team.plan), warp_(warp) {
+  __device__ GemmWarp(const BlockGroup& group, int warp)
+      : group_(group), plan_(group.plan), warp_(warp) {
     const int lane = threadIdx.x % 32, slots = plan_.passes * plan_.chunks;
     const int64_t owner =
-        (int64_t(team.layer) * plan_.blocks + team.rank) * plan_.gemm_warps + warp;
-    const uint4* packed = reinterpret_cast<const uint4*>(team.problem.workspace) +
+        (int64_t(group.layer) * plan_.blocks + group.rank) * plan_.gemm_warps + warp;
+    const uint4* packed = reinterpret_cast<const uint4*>(group.problem.workspace) +
                           owner * slots * kFragments * 32 + lane;
     if constexpr (kHeld.spills) {
-      spilled_ = ptx::kept(team.shared + plan_.spilled_start +
+      spilled_ = ptx::kept(group.shared + plan_.spilled_start +
                            warp * plan_.spilled_slots() * kStack * kChunkWeightBytes + 16 * lane);
       for (int i = 0; i < plan_.spilled_slots() * kFragments; ++i) {
         ptx::cp_async(spilled_ + 512 * i, packed + 32 * (kHeld.slots() * kFragments + i));
@@ -52,15 +53,15 @@ class GemmWarp {
     // Columns beyond the tile repeat one of its rows.
     const int column = lane / 4, wanted = column % 2 ? upper_row(column / 2) : column / 2;
     const int row = wanted < plan_.rows ? wanted : min(column / 2, plan_.rows - 1);
-    const int depth = warp % plan_.slices * plan_.chunks * kChunkBytes + lane % 4 * 16;
+    const int k = warp % plan_.splits * plan_.chunks * kChunkBytes + lane % 4 * 16;
     if constexpr (kFetchesH) {
       const int row_bytes = plan_.blocks * plan_.units * int(sizeof(typename Math::Element));
-      posted_ = ptx::kept(team.place_in_h(row, depth));
-      packets_ = ptx::kept(min(ceil_div(max(row_bytes - depth, 0), kChunkBytes), plan_.chunks));
-      operand_ = ptx::kept(team.shared + warp * plan_.chunks * kChunkStride + 16 * lane);
+      posted_ = ptx::kept(group.place_in_h(row, k));
+      packets_ = ptx::kept(min(ceil_div(max(row_bytes - k, 0), kChunkBytes), plan_.chunks));
+      operand_ = ptx::kept(group.shared + warp * plan_.chunks * kChunkStride + 16 * lane);
     } else {
-      operand_ = ptx::kept(team.shared + (kBackward ? row * plan_.operand_stride + depth
-                                                    : team.place_in_h(row, depth)));
+      operand_ = ptx::kept(group.shared +
+                           (kBackward ? row * plan_.operand_stride + k : group.place_in_h(row, k)));
     }
     const int row_stride = kBackward ? plan_.piece_bytes : plan_.sums_stride;
     to_upper_ = ptx::kept(
@@ -83,24 +84,24 @@ class GemmWarp {
     for (int round = 0, tile = 0, turn = 0; round < steps; ++turn) {
       const bool last = tile + 1 == plan_.tiles;
       const int next_tile = last ? 0 : tile + 1, next_round = round + last;
-      const uint32_t operand = ptx::settled(operand_ + team_.operand(kFetchesH ? 0 : tile) +
-                                            team_.operand_copy(kFetchesH ? turn : round));
+      const uint32_t operand = ptx::settled(operand_ + group_.operand(kFetchesH ? 0 : tile) +
+                                            group_.operand_copy(kFetchesH ? turn : round));
       const Outlet outlet = outlet_for(tile, round);
       if constexpr (kFetchesH) {
         const mailbox::Delivery h = delivery_of_h(tile, round, turn);
         const bool ahead = prefetches_h(plan_.tiles);
-        team_.take_operand(tile);
+        group_.take_operand(tile);
         if (!ahead || turn == 0) h.start();
         if (ahead) delivery_of_h(next_tile, next_round, turn + 1).start();
         h.finish(round, ahead);
         __syncwarp();
-      } else if constexpr (kHome == Home::kCluster && !kBackward) {
-        team_.await_crossing(tile, round);
+      } else if constexpr (kScope == Scope::kCluster && !kBackward) {
+        group_.await_crossing(tile, round);
       } else {
-        team_.take_operand(tile);
+        group_.take_operand(tile);
       }
       multiply(operand, outlet);
-      if constexpr (!kSends) team_.give_sums(tile);
+      if constexpr (!kSends) group_.give_sums(tile);
       tile = next_tile, round = next_round;
     }
     if constexpr (kFetchesH) ptx::cp_async_wait_group<0>();
@@ -110,92 +111,92 @@ class GemmWarp {
   __device__ Outlet outlet_for(int tile, int round) const {
     const auto rows = [&](auto lower) {
       lower = ptx::settled(lower);
-      return Outlet{{lower, lower + to_upper_}, team_.barrier_offset(tile, round), round};
+      return Outlet{{lower, lower + to_upper_}, group_.barrier_offset(tile, round), round};
     };
     if constexpr (kPosts) {
-      return rows(team_.mailbox(tile, round));
+      return rows(group_.mailbox(tile, round));
     } else {
-      return rows((kSends ? 0 : team_.shared) + team_.sums(tile) + team_.sums_copy(round));
+      return rows((kSends ? 0 : group_.shared) + group_.sums(tile) + group_.sums_copy(round));
     }
   }
 
   // A spilled pass calls this at every step, so it does not divide.
   __device__ void find_targets(Target (&targets)[kRuns], int pass) const {
     constexpr StackOrder kOrder(kStack, sizeof(Sum));
-    const int lane = threadIdx.x % 32, row = lane % 4, slice = warp_ & plan_.slices - 1;
-    const int first = (pass * plan_.gemm_warps + warp_ >> __popc(plan_.slices - 1)) * 16 * kStack;
+    const int lane = threadIdx.x % 32, row = lane % 4, split = warp_ & plan_.splits - 1;
+    const int first = (pass * plan_.gemm_warps + warp_ >> __popc(plan_.splits - 1)) * 16 * kStack;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int position = first + kOrder.position(lane / 4, run * kOrder.longest);
       const int rank = kBackward ? __umulhi(position, plan_.per_unit) : 0;
       const int at = (position - rank * plan_.units) * int(sizeof(Sum)),
                 within = at & (plan_.piece_bytes - 1);
-      int offset = kBackward ? (team_.rank * plan_.slices + slice) * plan_.sums_stride +
+      int offset = kBackward ? (group_.rank * plan_.splits + split) * plan_.sums_stride +
                                    (at - within) * plan_.rows + row * plan_.piece_bytes + within
-                             : (slice * plan_.rows + row) * plan_.sums_stride + at;
-      if (kHome == Home::kGrid) offset += rank * plan_.sums_bytes;
-      const bool real = position < plan_.extent && row < plan_.rows;
-      targets[run] = {real ? offset : -1, kSends ? ptx::mapa(team_.shared, real ? rank : 0) : 0};
+                             : (split * plan_.rows + row) * plan_.sums_stride + at;
+      if (kScope == Scope::kGrid) offset += rank * plan_.sums_bytes;
+      const bool real = position < plan_.m && row < plan_.rows;
+      targets[run] = {real ? offset : -1, kSends ? ptx::mapa(group_.shared, real ? rank : 0) : 0};
     }
   }
 
   // Each lane brings just the packets that it will multiply, so no barrier is needed.
   __device__ mailbox::Delivery delivery_of_h(int tile, int round, int turn) const {
-    return {operand_ + team_.operand(0) + team_.operand_copy(turn),
-            ptx::settled(team_.mailbox(tile, round) + posted_), kChunkStride,
+    return {operand_ + group_.operand(0) + group_.operand_copy(turn),
+            ptx::settled(group_.mailbox(tile, round) + posted_), kChunkStride,
             kHeld.spills ? packets_ : min(packets_, kHeld.chunks)};
   }
 
   // `weights(i)` gives the slot's fragment i.
   template <class Weights>
-  __device__ static void add_chunk(float (&sum)[kChains][4], Weights weights, uint32_t operand,
+  __device__ static void add_chunk(float (&acc)[kChains][4], Weights weights, uint32_t operand,
                                    int way = 0) {
     uint4 b = ptx::load_shared<uint4>(operand);
     if (kFetchesH) b.x &= ~1u;
 #pragma unroll
-    for (int s = 0; s < kStack; ++s) Math::mma(sum[way * kStack + s], weights(2 * s), b.x, b.y);
+    for (int s = 0; s < kStack; ++s) Math::mma(acc[way * kStack + s], weights(2 * s), b.x, b.y);
 #pragma unroll
     for (int s = 0; s < kStack; ++s)
-      Math::mma(sum[(way + 1) % kWays * kStack + s], weights(2 * s + 1), b.z, b.w);
+      Math::mma(acc[(way + 1) % kWays * kStack + s], weights(2 * s + 1), b.z, b.w);
   }
 
   __device__ void multiply(uint32_t operand, const Outlet& outlet) const {
     uint32_t spilled = kHeld.spills ? spilled_ : 0;
-    const auto add_spilled = [&](float (&sum)[kChains][4], int chunk) {
+    const auto add_spilled = [&](float (&acc)[kChains][4], int chunk) {
 #pragma unroll 1
       for (; chunk < plan_.chunks; ++chunk, spilled += 512 * kFragments) {
         add_chunk(
-            sum, [&](int i) { return ptx::load_shared<uint4>(spilled + 512 * i); },
+            acc, [&](int i) { return ptx::load_shared<uint4>(spilled + 512 * i); },
             operand + chunk * kChunkStride);
       }
     };
 #pragma unroll
     for (int pass = 0; pass < kHeld.passes; ++pass) {
-      float sum[kChains][4] = {};
+      float acc[kChains][4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kHeld.chunks; ++chunk) {
         add_chunk(
-            sum, [&](int i) { return held_[(pass * kHeld.chunks + chunk) * kFragments + i]; },
+            acc, [&](int i) { return held_[(pass * kHeld.chunks + chunk) * kFragments + i]; },
             operand + chunk * kChunkStride, 2 * chunk % kWays);
       }
-      if constexpr (kHeld.spills) add_spilled(sum, kHeld.chunks);
-      emit(sum, targets_[pass], outlet);
+      if constexpr (kHeld.spills) add_spilled(acc, kHeld.chunks);
+      emit(acc, targets_[pass], outlet);
     }
     if constexpr (kHeld.spills) {
 #pragma unroll 1
       for (int pass = kHeld.passes; pass < plan_.passes; ++pass) {
         Target targets[kRuns];
         find_targets(targets, pass);
-        float sum[kChains][4] = {};
-        add_spilled(sum, 0);
-        emit(sum, targets, outlet);
+        float acc[kChains][4] = {};
+        add_spilled(acc, 0);
+        emit(acc, targets, outlet);
       }
     }
   }
 
   // Sends a finished pass to the cells that own it, from run kRun on.
   template <int kRun = 0>
-  __device__ void emit(const float (&sum)[kChains][4], const Target (&targets)[kRuns],
+  __device__ void emit(const float (&acc)[kChains][4], const Target (&targets)[kRuns],
                        const Outlet& outlet) const {
     constexpr StackOrder kOrder(kStack, sizeof(Sum));
     constexpr int kLength = kOrder.length(kRun), kStart = kRun * kOrder.longest;
@@ -205,7 +206,7 @@ class GemmWarp {
 #pragma unroll
       for (int i = 0; i < kLength; ++i) {
         const auto part = [&](int way) {
-          return sum[way * kStack + (kStart + i) / 2][(kStart + i) % 2 * 2 + upper];
+          return acc[way * kStack + (kStart + i) / 2][(kStart + i) % 2 * 2 + upper];
         };
         values[i] = part(0);
         if constexpr (kWays > 1) values[i] += part(1);
@@ -224,10 +225,10 @@ class GemmWarp {
         if (real) ptx::store_shared(to, sums);
       }
     }
-    if constexpr (kRun + 1 < kRuns) emit<kRun + 1>(sum, targets, outlet);
+    if constexpr (kRun + 1 < kRuns) emit<kRun + 1>(acc, targets, outlet);
   }
 
-  const Team& team_;
+  const BlockGroup& group_;
   const Plan& plan_;
   const int warp_;
   uint4 held_[kHeld.slots() * kFragments];

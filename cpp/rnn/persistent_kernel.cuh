@@ -20,64 +20,66 @@ constexpr int kCellThreads = 128;
 #endif
 constexpr int kGemmRegisters = 168, kCellRegisters = 88;
 
-template <class Math, int kIndex = 0, class Team>
-__device__ __forceinline__ void run_gemm(const Team& team, int warp, int steps) {
+template <class Math, int kIndex = 0, class BlockGroup>
+__device__ __forceinline__ void run_gemm(const BlockGroup& group, int warp, int steps) {
   constexpr Holding kHeld = kHoldings[kIndex];
-  if constexpr (is_compiled(kHeld, Team::kHome, Team::kBackward, sizeof(typename Math::Element))) {
-    if (team.plan.holding == kIndex) return GemmWarp<Math, Team, kHeld>(team, warp).run(steps);
+  if constexpr (is_compiled(kHeld, BlockGroup::kScope, BlockGroup::kBackward,
+                            sizeof(typename Math::Element))) {
+    if (group.plan.holding == kIndex)
+      return GemmWarp<Math, BlockGroup, kHeld>(group, warp).run(steps);
   }
-  if constexpr (kIndex + 1 < kHoldingCount) run_gemm<Math, kIndex + 1>(team, warp, steps);
+  if constexpr (kIndex + 1 < kHoldingCount) run_gemm<Math, kIndex + 1>(group, warp, steps);
 }
 
-template <class Math, bool kBackward, Home kHome>
+template <class Math, bool kBackward, Scope kScope>
 __global__ __launch_bounds__(32 * kMaxGemmWarps + kCellThreads, 1) void persistent_recurrence(
     const __grid_constant__ PersistentArguments arguments) {
 #if __CUDA_ARCH__ < 900
   // Without the return, the compiler would optimise all that follows and only then drop it.
-  if constexpr (kHome == Home::kCluster) return __trap();
+  if constexpr (kScope == Scope::kCluster) return __trap();
 #endif
-  const Team<kBackward, kHome> team(arguments);
+  const BlockGroup<kBackward, kScope> group(arguments);
   const Plan& plan = arguments.plan;
   // Zero weights meet the operand's padding, which must therefore hold no NaN.
   for (int at = kBarrierBytes + 16 * threadIdx.x;
        at < (kBackward ? plan.spilled_start : plan.sums_start); at += 16 * blockDim.x) {
     *reinterpret_cast<uint4*>(persistent_shared + at) = {};
   }
-  if (kHome == Home::kCluster && threadIdx.x < 2 * plan.tiles) {
-    ptx::mbarrier_init(team.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
+  if (kScope == Scope::kCluster && threadIdx.x < 2 * plan.tiles) {
+    ptx::mbarrier_init(group.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
   }
-  const int steps = team.steps();
-  kHome == Home::kCluster ? ptx::cluster_sync() : __syncthreads();
+  const int steps = group.steps();
+  kScope == Scope::kCluster ? ptx::cluster_sync() : __syncthreads();
 
   // Through a shuffle, the compiler knows that the role is the same for a whole warp.
   const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
   if (warp < kMaxGemmWarps) {
     ptx::setmaxnreg_inc<kGemmRegisters>();
-    if (warp < plan.gemm_warps) run_gemm<Math>(team, warp, steps);
+    if (warp < plan.gemm_warps) run_gemm<Math>(group, warp, steps);
   } else {
     ptx::setmaxnreg_dec<kCellRegisters>();
     const ThreadCoords coords(plan, threadIdx.x - 32 * kMaxGemmWarps,
                               sizeof(typename Math::Element));
     if (coords.tile < plan.tiles) {
       with_cell<Math::kExact>(arguments.problem.cell, [&]<class Cell>(Cell) {
-        if (plan.strand == 4) {
-          run_cells<Math, Cell, 4>(team, coords, steps);
-        } else if (plan.strand == 2) {
-          run_cells<Math, Cell, 2>(team, coords, steps);
+        if (plan.units_per_thread == 4) {
+          run_cells<Math, Cell, 4>(group, coords, steps);
+        } else if (plan.units_per_thread == 2) {
+          run_cells<Math, Cell, 2>(group, coords, steps);
         } else {
-          run_cells<Math, Cell, 1>(team, coords, steps);
+          run_cells<Math, Cell, 1>(group, coords, steps);
         }
       });
     }
   }
   // No block may leave while its stores to the others are under way.
-  if (kHome == Home::kCluster) ptx::cluster_sync();
+  if (kScope == Scope::kCluster) ptx::cluster_sync();
 }
 
-template <class Math, Home kHome>
+template <class Math, Scope kScope>
 PersistentKernel persistent_kernel(bool backward) {
-  return backward ? persistent_recurrence<Math, true, kHome>
-                  : persistent_recurrence<Math, false, kHome>;
+  return backward ? persistent_recurrence<Math, true, kScope>
+                  : persistent_recurrence<Math, false, kScope>;
 }
 
 }  // namespace seqops::rnn

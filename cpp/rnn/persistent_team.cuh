@@ -1,8 +1,8 @@
 // What the warps of a persistent kernel share: their place in the plan, their buffers, and the way
-// that data passes between the product and the cells.
+// that data passes between the GEMM and the cells.
 //
 // A tile goes round two channels. The operand goes from cell warps to GEMM warps, and the sums
-// come back. One channel stays in the block; the other crosses the team (plan.h says which).
+// come back. One channel stays in the block; the other crosses the block group (plan.h says which).
 // Neither needs a signal that a buffer is free again: nothing can be written for round r + 2 until
 // everyone has answered round r + 1, and so has read round r. Two copies are therefore enough.
 #pragma once
@@ -14,29 +14,29 @@ namespace seqops::rnn {
 
 extern __shared__ __align__(128) char persistent_shared[];
 
-// Columns 2j and 2j + 1 of a product are rows j and upper_row(j) of the tile. A tile of four rows
+// Columns 2j and 2j + 1 of a GEMM are rows j and upper_row(j) of the tile. A tile of four rows
 // then needs only half the stores, and the two rows' parities put them in different banks.
 constexpr int upper_row(int lower) { return 4 + (lower ^ 1); }
 constexpr int column_of(int row) { return row < 4 ? 2 * row : 2 * (row - 4 ^ 1) + 1; }
 
-template <bool kBackward_, Home kHome_>
-struct Team {
+template <bool kBackward_, Scope kScope_>
+struct BlockGroup {
   static constexpr bool kBackward = kBackward_;
-  static constexpr Home kHome = kHome_;
+  static constexpr Scope kScope = kScope_;
   const Problem& problem;
   const Plan& plan;
   int rank, slot, layer, first_row;
   uint32_t shared;  // the address of persistent_shared
 
-  __device__ explicit Team(const PersistentArguments& a) : problem(a.problem), plan(a.plan) {
-    rank = kHome == Home::kBlock ? 0 : blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
+  __device__ explicit BlockGroup(const PersistentArguments& a) : problem(a.problem), plan(a.plan) {
+    rank = kScope == Scope::kBlock ? 0 : blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
     shared = ptx::kept(ptx::shared_address(persistent_shared));
-    const int team = a.first_team + slot;
-    layer = team / plan.teams_per_layer;
-    first_row = team % plan.teams_per_layer * plan.tiles * plan.rows;
+    const int group = a.first_group + slot;
+    layer = group / plan.groups_per_layer;
+    first_row = group % plan.groups_per_layer * plan.tiles * plan.rows;
   }
 
-  // The longest of the team's rows. All lanes of a warp must call this.
+  // The longest of the block group's rows. All lanes of a warp must call this.
   __device__ int steps() const {
     int longest = 0;
     const int end = min(first_row + plan.tiles * plan.rows, problem.rows);
@@ -50,7 +50,7 @@ struct Team {
   // the lanes that read it, so that they ask L2 for whole lines. In shared memory, narrow pieces
   // rotate their rows, so that a chunk's load meets every bank once.
   __device__ int place_in_h(int row, int at) const {
-    if constexpr (kHome == Home::kGrid) {
+    if constexpr (kScope == Scope::kGrid) {
       return (at / kChunkBytes * kTileRows + column_of(row)) * kChunkBytes + at % kChunkBytes;
     }
     const int piece = at / plan.piece_bytes, turn = 2 * (at % kChunkBytes / plan.piece_bytes);
@@ -61,13 +61,13 @@ struct Team {
   // The offset in shared memory of a tile's first copy, and from there to a round's.
   __device__ int operand(int tile) const { return kBarrierBytes + 2 * tile * plan.operand_bytes; }
   __device__ int operand_copy(int round) const {
-    return kHome == Home::kBlock ? 0 : (round & 1) * plan.operand_bytes;
+    return kScope == Scope::kBlock ? 0 : (round & 1) * plan.operand_bytes;
   }
   __device__ int sums(int tile) const {
-    return plan.sums_start + (tile << doubles_sums(kHome, kBackward)) * plan.sums_bytes;
+    return plan.sums_start + (tile << doubles_sums(kScope, kBackward)) * plan.sums_bytes;
   }
   __device__ int sums_copy(int round) const {
-    return doubles_sums(kHome, kBackward) ? (round & 1) * plan.sums_bytes : 0;
+    return doubles_sums(kScope, kBackward) ? (round & 1) * plan.sums_bytes : 0;
   }
 
   // Hand-overs inside the block use one named barrier per tile and channel. A grid also uses that

@@ -1,6 +1,6 @@
 #include "rnn/persistent_kernel.cuh"
 
 namespace seqops::rnn {
-template PersistentKernel persistent_kernel<TensorFloat32Math, Home::kBlock>(bool);
-template PersistentKernel persistent_kernel<TensorFloat32Math, Home::kGrid>(bool);
+template PersistentKernel persistent_kernel<TensorFloat32Math, Scope::kBlock>(bool);
+template PersistentKernel persistent_kernel<TensorFloat32Math, Scope::kGrid>(bool);
 }  // namespace seqops::rnn

@@ -19,9 +19,11 @@ struct StackOrder {
   }
 };
 
-// Forward, a strand reads its strand * gates sums as vectors of this many. Each vector lies beside
-// those of the other strands, which keeps the reads free of bank conflicts.
-constexpr int sums_per_read(int strand, int gates) { return access_bytes(4 * strand * gates) / 4; }
+// Forward, a thread reads its units * gates sums as vectors of this many. Each vector lies beside
+// those of the other threads, which keeps the reads free of bank conflicts.
+constexpr int sums_per_read(int units_per_thread, int gates) {
+  return access_bytes(4 * units_per_thread * gates) / 4;
+}
 
 // Writes [layer][block][warp][slot][stack][2][lane], 16 bytes each, as mma.sync's A operand. A slot
 // is one chunk of one pass: first those that a warp holds, then the spilled ones in order of use.
@@ -35,8 +37,8 @@ __global__ void pack_weights(const __grid_constant__ PersistentArguments argumen
   if (index >= plan.weight_bytes / 16) return;
   Digits digits{uint32_t(index / 64)};
   const int lane = index % 32, half = index / 32 % 2, piece = digits.take(held.stack);
-  const int slot = digits.take(plan.passes * plan.chunks), slice = digits.take(plan.slices);
-  const int columns = plan.gemm_warps / plan.slices, column = digits.take(columns);
+  const int slot = digits.take(plan.passes * plan.chunks), split = digits.take(plan.splits);
+  const int columns = plan.gemm_warps / plan.splits, column = digits.take(columns);
   const int rank = digits.take(plan.blocks), layer = digits.rest;
 
   int pass = slot / plan.chunks, chunk = slot % plan.chunks;
@@ -49,7 +51,8 @@ __global__ void pack_weights(const __grid_constant__ PersistentArguments argumen
 
   const StackOrder order(held.stack, p.backward ? sizeof(Element) : 4);
   const int gates = p.gates(), width = gates * p.units;
-  const int vector = sums_per_read(plan.strand, gates), strands = plan.units / plan.strand;
+  const int vector = sums_per_read(plan.units_per_thread, gates),
+            threads = plan.units / plan.units_per_thread;
   const Element* weights =
       static_cast<const Element*>(p.weights) + int64_t(layer) * p.units * width;
   constexpr int kPerWord = 4 / sizeof(Element);
@@ -58,16 +61,15 @@ __global__ void pack_weights(const __grid_constant__ PersistentArguments argumen
   for (int upper = 0; upper < 2; ++upper) {
     const int m =
         (pass * columns + column) * 16 * held.stack + order.position(lane / 4, 2 * piece + upper);
-    const int own_sum =
-        m / vector % strands * plan.strand * gates + m / vector / strands * vector + m % vector;
+    const int own_sum = m / vector % threads * plan.units_per_thread * gates +
+                        m / vector / threads * vector + m % vector;
 #pragma unroll
     for (int i = 0; i < 2 * kPerWord; ++i) {
-      const int k = ((slice * plan.chunks + chunk) * 16 + lane % 4 * 4 + 2 * half) * kPerWord + i;
+      const int k = ((split * plan.chunks + chunk) * 16 + lane % 4 * 4 + 2 * half) * kPerWord + i;
       const int own = p.backward ? k : own_sum, source = p.backward ? m : k;
       const int own_unit = gates == 4 ? own / 4 : gates == 3 ? own / 3 : own;
       const int unit = rank * plan.units + own_unit, gate = own - own_unit * gates;
-      const bool real =
-          m < plan.extent && own_unit < plan.units && unit < p.units && source < p.units;
+      const bool real = m < plan.m && own_unit < plan.units && unit < p.units && source < p.units;
       // Always loading keeps all the loads in flight at once.
       const float weight = weights[real ? source * width + gate * p.units + unit : 0];
       values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] = real ? weight : 0.f;

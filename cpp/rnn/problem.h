@@ -1,8 +1,8 @@
 // The arguments of the recurrence, shared by all its kernels.
 //
-// G groups, B rows, T steps, D directions, H units (1, 2, 4 or a multiple of 8), n gates. Each pair
-// of a group and a direction has its own weights, and is called a layer here. Pointers without a
-// type hold elements of `format`.
+// G instances, B rows, T steps, D directions, H units (1, 2, 4 or a multiple of 8), n gates. Each
+// pair of an instance and a direction has its own weights, and is called a layer here. Pointers
+// without a type hold elements of `format`.
 #pragma once
 
 #include <string_view>
@@ -11,14 +11,14 @@
 
 namespace seqops::rnn {
 
-enum class CellKind { kLstm, kGru, kPlain };
+enum class CellKind { kLstm, kGru, kElman };
 
 constexpr int gate_count(CellKind cell) {
   return cell == CellKind::kLstm ? 4 : cell == CellKind::kGru ? 3 : 1;
 }
 
 inline CellKind cell_named(std::string_view name) {
-  return name == "lstm" ? CellKind::kLstm : name == "gru" ? CellKind::kGru : CellKind::kPlain;
+  return name == "lstm" ? CellKind::kLstm : name == "gru" ? CellKind::kGru : CellKind::kElman;
 }
 
 struct CellOptions {
@@ -30,11 +30,11 @@ struct Shape {
   CellKind cell;
   Format format;
   bool backward;  // the gradient pass
-  int groups, rows, steps, directions, units;
+  int instances, rows, steps, directions, units;
 
   constexpr int gates() const { return gate_count(cell); }
   constexpr int biases() const { return gates() + (cell == CellKind::kGru); }
-  constexpr int layers() const { return groups * directions; }
+  constexpr int layers() const { return instances * directions; }
   auto operator<=>(const Shape&) const = default;
 };
 
@@ -57,7 +57,8 @@ struct Problem : Shape {
   void* gates_out;       // null in inference
   const void* extra_in;  // [G, B, T, D, H], where the cell has one
   void* extra_out;
-  void* seen;  // [G, B, T, D, H]: the h that each step read. Forward writes it, backward reads it.
+  void*
+      h_prev;  // [G, B, T, D, H]: the h that each step read. Forward writes it, backward reads it.
   void* y;     // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
 
   // [G, B, D, H]. Forward goes from the initial state (null for zeros) to the final one, and
@@ -69,12 +70,13 @@ struct Problem : Shape {
   char* workspace;
   int64_t workspace_bytes;
 
-  // For a kernel whose threads take `strand` units each.
-  void require_aligned_strands(int strand) const {
-    const int bytes = strand * element_bytes(format);
+  // For a kernel whose threads take `units_per_thread` units each.
+  void require_aligned_units(int units_per_thread) const {
+    const int bytes = units_per_thread * element_bytes(format);
     require_aligned(bytes * gates(), {gates_in, gates_out});
-    require_aligned(bytes, {extra_in, extra_out, seen, y});
-    require_aligned(strand * sizeof(float), {bias, h_in, c_in, h_out, c_out, bias_gradient});
+    require_aligned(bytes, {extra_in, extra_out, h_prev, y});
+    require_aligned(units_per_thread * sizeof(float),
+                    {bias, h_in, c_in, h_out, c_out, bias_gradient});
     require_aligned(16, {workspace});
   }
 };

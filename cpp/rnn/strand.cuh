@@ -1,6 +1,6 @@
-// A strand is a few consecutive units of one row of one layer, followed through time by one
-// thread. It owns all that a step does besides the product: lengths, resets, the cell, and the
-// traffic to global memory.
+// One thread follows a vector of consecutive units, of one row of one layer, through time. This is
+// all that a step does besides the GEMM: lengths, resets, the cell, and the traffic to global
+// memory.
 //
 // Steps count in the order that the row takes them, so a row that runs backwards starts at its own
 // last element, and every row is active for steps 0 to length - 1. Later steps fill its padding.
@@ -11,38 +11,38 @@
 
 namespace seqops::rnn {
 
-__device__ inline int row_length(const Problem& p, int group, int row) {
-  return p.lengths ? min(max(p.lengths[int64_t(group) * p.rows + row], 0), p.steps) : p.steps;
+__device__ inline int row_length(const Problem& p, int instance, int row) {
+  return p.lengths ? min(max(p.lengths[int64_t(instance) * p.rows + row], 0), p.steps) : p.steps;
 }
 
-// Strands of the same units can be given one bias, and then share its registers.
+// Vectors of the same units can be given one bias, and then share its registers.
 template <int kUnits, int kBiases>
 struct Bias {
   float of[kUnits][kBiases];
 };
 
-// Where a strand's data lies. A strand outside the problem has length 0 and stores nothing.
-class Track {
+// Where a vector's data lies. A vector outside the problem has length 0 and stores nothing.
+class Indexer {
  public:
-  __device__ Track(const Problem& p, int layer, int row, int unit, bool wanted)
+  __device__ Indexer(const Problem& p, int layer, int row, int unit, bool wanted)
       : real(wanted && row < p.rows && unit < p.units), unit_(real ? unit : 0) {
-    const int group = layer / p.directions;
+    const int instance = layer / p.directions;
     direction_ = layer % p.directions;
-    row_ = int64_t(group) * p.rows + (real ? row : 0);
+    row_ = int64_t(instance) * p.rows + (real ? row : 0);
     origin_ = ptx::kept((row_ * p.steps * p.directions + direction_) * p.units + unit_);
-    length = ptx::kept(real ? row_length(p, group, row) : 0);
+    length = ptx::kept(real ? row_length(p, instance, row) : 0);
     backwards_ = p.reverse || direction_ == 1;
     mirror_ = ptx::kept(backwards_ ? length - 1 : -1);
   }
 
   __device__ uint32_t time(int step) const { return step <= mirror_ ? mirror_ - step : step; }
 
-  // Whether the strand's unit `u` only rounds H up: see `padding_units`.
+  // Whether the vector's unit `u` only rounds H up: see `padding_units`.
   __device__ bool is_padding(const Problem& p, int u) const {
     return unit_ + u >= p.units - p.padding_units;
   }
 
-  // The strand's part of an array [G, B, T, D, H, kCount].
+  // The vector's part of an array [G, B, T, D, H, kCount].
   template <class Element, int kCount = 1>
   __device__ Element* at(const Problem& p, const void* array, int step) const {
     const int64_t index = origin_ + uint64_t(time(step)) * uint32_t(p.directions * p.units);
@@ -110,7 +110,7 @@ __device__ inline Pack<typename Math::Element, kCount> as_operand(const float (&
 
 // A step is `fetch` (early, to hide its latency), `advance`, and `store`.
 template <class Math, class Cell, int kUnits>
-class ForwardStrand {
+class ForwardUnits {
  public:
   using Element = typename Math::Element;
   static constexpr int kGates = Cell::kGates;
@@ -122,31 +122,31 @@ class ForwardStrand {
     uint32_t cut;
   };
   struct Outputs {
-    float gates[kUnits * kGates], extra[kUnits], seen[kUnits], y[kUnits];
+    float gates[kUnits * kGates], extra[kUnits], h_prev[kUnits], y[kUnits];
   };
 
-  __device__ ForwardStrand(const Problem& p, int layer, int row, int unit, bool wanted = true)
-      : track(p, layer, row, unit, wanted) {
-    track.load_bias(p, layer, bias);
+  __device__ ForwardUnits(const Problem& p, int layer, int row, int unit, bool wanted = true)
+      : index(p, layer, row, unit, wanted) {
+    index.load_bias(p, layer, bias);
   }
 
   __device__ void start(const Problem& p) {
-    const bool cut = track.cut_after(p, -1);
-    track.load_state(p, cut ? nullptr : p.h_in, cut ? nullptr : p.c_in, state_);
+    const bool cut = index.cut_after(p, -1);
+    index.load_state(p, cut ? nullptr : p.h_in, cut ? nullptr : p.c_in, state_);
   }
   // Goes on from a state that `finish` left.
-  __device__ void resume(const Problem& p) { track.load_state(p, p.h_out, p.c_out, state_); }
-  __device__ void finish(const Problem& p) const { track.store_state(p, state_); }
+  __device__ void resume(const Problem& p) { index.load_state(p, p.h_out, p.c_out, state_); }
+  __device__ void finish(const Problem& p) const { index.store_state(p, state_); }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    ptx::prefetch_to_l2(track.at<Element, kGates>(p, p.gates_in, step));
+    ptx::prefetch_to_l2(index.at<Element, kGates>(p, p.gates_in, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    return {Gates::load(track.at<Element, kGates>(p, p.gates_in, step)), track.cut_after(p, step)};
+    return {Gates::load(index.at<Element, kGates>(p, p.gates_in, step)), index.cut_after(p, step)};
   }
 
-  // The h that the next step's product reads.
+  // The h that the next step's GEMM reads.
   __device__ void read_h(float (&h)[kUnits]) const {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) h[u] = state_[u].h;
@@ -154,7 +154,7 @@ class ForwardStrand {
 
   __device__ Outputs advance(const Problem& p, int step, const Fetched& in,
                              const float (&product)[kUnits * kGates]) {
-    const bool active = step < track.length;
+    const bool active = step < index.length;
     Outputs out;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
@@ -165,9 +165,9 @@ class ForwardStrand {
       const auto saved = Cell::forward(p.options, x, product + u * kGates, bias.of[u], next);
 #pragma unroll
       for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
-      out.extra[u] = saved.extra, out.seen[u] = state_[u].h, out.y[u] = next.h;
+      out.extra[u] = saved.extra, out.h_prev[u] = state_[u].h, out.y[u] = next.h;
       const State otherwise = active ? State{} : state_[u];
-      if constexpr (Cell::kUnbounded) next.h = track.is_padding(p, u) ? 0.f : next.h;
+      if constexpr (Cell::kUnbounded) next.h = index.is_padding(p, u) ? 0.f : next.h;
       state_[u] = active && !in.cut ? next : otherwise;
     }
     return out;
@@ -175,32 +175,32 @@ class ForwardStrand {
 
   // In the padding, what XLA reads is zero. The kernels never use the rest there.
   __device__ void store(const Problem& p, int step, const Outputs& out) const {
-    const bool active = step < track.length, saves = track.real && p.gates_out;
+    const bool active = step < index.length, saves = index.real && p.gates_out;
     const Packed y = active ? Packed::of(out.y) : Packed{};
-    const Packed seen = active ? Packed::of(out.seen) : Packed{};
-    if (track.real) y.store(track.at<Element>(p, p.y, step));
-    if (saves) seen.store(track.at<Element>(p, p.seen, step));
-    if (saves && Cell::kHasExtra) store_as(track.at<Element>(p, p.extra_out, step), out.extra);
-    if (saves) store_as(track.at<Element, kGates>(p, p.gates_out, step), out.gates);
+    const Packed h_prev = active ? Packed::of(out.h_prev) : Packed{};
+    if (index.real) y.store(index.at<Element>(p, p.y, step));
+    if (saves) h_prev.store(index.at<Element>(p, p.h_prev, step));
+    if (saves && Cell::kHasExtra) store_as(index.at<Element>(p, p.extra_out, step), out.extra);
+    if (saves) store_as(index.at<Element, kGates>(p, p.gates_out, step), out.gates);
   }
 
   __device__ void pad(const Problem& p, int step) const {
-    if (!track.real) return;
-    Packed{}.store(track.at<Element>(p, p.y, step));
-    if (p.seen) Packed{}.store(track.at<Element>(p, p.seen, step));
+    if (!index.real) return;
+    Packed{}.store(index.at<Element>(p, p.y, step));
+    if (p.h_prev) Packed{}.store(index.at<Element>(p, p.h_prev, step));
   }
 
-  const Track track;
+  const Indexer index;
   Bias<kUnits, Cell::kBiases> bias;
 
  private:
   State state_[kUnits];
 };
 
-// A step is `fetch`, `prepare`, `absorb` (the product of the step after), `backward_step`, and
+// A step is `fetch`, `prepare`, `absorb` (the GEMM of the step after), `backward_step`, and
 // `store`.
 template <class Math, class Cell, int kUnits>
-class BackwardStrand {
+class BackwardUnits {
  public:
   using Element = typename Math::Element;
   static constexpr int kGates = Cell::kGates, kBiases = Cell::kBiases;
@@ -209,51 +209,52 @@ class BackwardStrand {
 
   struct Fetched {
     Gates gates;
-    Packed extra, seen, y;
+    Packed extra, h_prev, y;
     uint32_t cut;
   };
   struct Prepared {
-    typename Cell::Slopes slopes[kUnits];
+    typename Cell::Jacobian jacobian[kUnits];
     float y[kUnits];
     bool cut;
   };
   struct Outputs {
     float sides[kUnits][kBiases];
-    // What a gate gives to the product for the step before.
+    // What a gate gives to the GEMM for the step before.
     __device__ float hidden_side(int unit, int gate) const {
       return sides[unit][Cell::hidden_side(gate)];
     }
   };
 
-  __device__ BackwardStrand(const Problem& p, int layer, int row, int unit, bool wanted = true)
-      : track(p, layer, row, unit, wanted) {
-    track.load_bias(p, layer, bias);
+  __device__ BackwardUnits(const Problem& p, int layer, int row, int unit, bool wanted = true)
+      : index(p, layer, row, unit, wanted) {
+    index.load_bias(p, layer, bias);
   }
 
-  __device__ void start(const Problem& p) { track.load_state(p, p.h_in, p.c_in, gradient_); }
+  __device__ void start(const Problem& p) { index.load_state(p, p.h_in, p.c_in, gradient_); }
 
   // Goes on from a gradient that `suspend` left.
-  __device__ void resume(const Problem& p) { track.load_state(p, p.h_out, p.c_out, gradient_); }
-  __device__ void suspend(const Problem& p) const { track.store_state(p, gradient_); }
+  __device__ void resume(const Problem& p) { index.load_state(p, p.h_out, p.c_out, gradient_); }
+  __device__ void suspend(const Problem& p) const { index.store_state(p, gradient_); }
 
   __device__ void finish(const Problem& p) {
-    if (track.cut_after(p, -1)) {
+    if (index.cut_after(p, -1)) {
 #pragma unroll
       for (State& d : gradient_) d = {};
     }
     suspend(p);
   }
 
-  // The bias gradient holds what `store` has seen, and what was taken over from another strand.
-  __device__ void take_bias_gradient(const BackwardStrand& other) {
+  // The bias gradient holds what `store` has been given, and what was taken over from another
+  // vector.
+  __device__ void take_bias_gradient(const BackwardUnits& other) {
 #pragma unroll
     for (int i = 0; i < kBiases * kUnits; ++i)
       bias_gradient_[i / kUnits][i % kUnits] += other.bias_gradient_[i / kUnits][i % kUnits];
   }
 
   __device__ void store_bias_gradient(const Problem& p, bool adding = false) {
-    if (!track.real) return;
-    float* to = p.bias_gradient + track.in_state(p, kBiases);
+    if (!index.real) return;
+    float* to = p.bias_gradient + index.in_state(p, kBiases);
 #pragma unroll
     for (int b = 0; adding && b < kBiases; ++b) {
       const auto before = Pack<float, kUnits>::load(to + b * p.units);
@@ -265,18 +266,18 @@ class BackwardStrand {
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    ptx::prefetch_to_l2(track.at<Element, kGates>(p, p.gates_in, step));
-    ptx::prefetch_to_l2(track.at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) ptx::prefetch_to_l2(track.at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsSeen) ptx::prefetch_to_l2(track.at<Element>(p, p.seen, step));
+    ptx::prefetch_to_l2(index.at<Element, kGates>(p, p.gates_in, step));
+    ptx::prefetch_to_l2(index.at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) ptx::prefetch_to_l2(index.at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) ptx::prefetch_to_l2(index.at<Element>(p, p.h_prev, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    Fetched in{Gates::load(track.at<Element, kGates>(p, p.gates_in, step))};
-    in.y = Packed::load(track.at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) in.extra = Packed::load(track.at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsSeen) in.seen = Packed::load(track.at<Element>(p, p.seen, step));
-    in.cut = track.cut_after(p, step);
+    Fetched in{Gates::load(index.at<Element, kGates>(p, p.gates_in, step))};
+    in.y = Packed::load(index.at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) in.extra = Packed::load(index.at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) in.h_prev = Packed::load(index.at<Element>(p, p.h_prev, step));
+    in.cut = index.cut_after(p, step);
     return in;
   }
 
@@ -288,8 +289,8 @@ class BackwardStrand {
 #pragma unroll
       for (int g = 0; g < kGates; ++g) saved.gates[g] = in.gates[u * kGates + g];
       saved.extra = in.extra[u];
-      ready.slopes[u] = Cell::slopes(p.options, saved, in.seen[u], bias.of[u]);
-      ptx::compute_now(ready.slopes[u]);
+      ready.jacobian[u] = Cell::jacobian(p.options, saved, in.h_prev[u], bias.of[u]);
+      ptx::compute_now(ready.jacobian[u]);
     }
     in.y.unpack(ready.y);
     ptx::compute_now(ready.y);
@@ -304,18 +305,18 @@ class BackwardStrand {
 
   // Step -1 changes nothing.
   __device__ Outputs backward_step(const Problem& p, int step, const Prepared& ready) {
-    const bool active = uint32_t(step) < track.length;
+    const bool active = uint32_t(step) < index.length;
     Outputs out;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       State d = ready.cut ? State{} : gradient_[u];
       d.h += ready.y[u];
-      Cell::backward(ready.slopes[u], d, out.sides[u]);
+      Cell::backward(ready.jacobian[u], d, out.sides[u]);
       gradient_[u] = active ? d : gradient_[u];
 #pragma unroll
       for (float& side : out.sides[u]) side = active ? side : 0.f;
       if constexpr (Cell::kUnbounded) {
-        if (track.is_padding(p, u)) out.sides[u][0] = 0.f;
+        if (index.is_padding(p, u)) out.sides[u][0] = 0.f;
       }
     }
     return out;
@@ -331,15 +332,15 @@ class BackwardStrand {
         (b < kGates ? gates[u * kGates + b] : extra[u]) = out.sides[u][b];
       }
     }
-    if (track.real) store_as(track.at<Element, kGates>(p, p.gates_out, step), gates);
+    if (index.real) store_as(index.at<Element, kGates>(p, p.gates_out, step), gates);
     if constexpr (kBiases > kGates) {
-      if (track.real) store_as(track.at<Element>(p, p.extra_out, step), extra);
+      if (index.real) store_as(index.at<Element>(p, p.extra_out, step), extra);
     }
   }
 
   __device__ void pad(const Problem& p, int step) { store(p, step, Outputs{}); }
 
-  const Track track;
+  const Indexer index;
   Bias<kUnits, kBiases> bias;
 
  private:

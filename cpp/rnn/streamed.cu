@@ -8,11 +8,11 @@
 namespace seqops::rnn {
 namespace {
 
-constexpr int kStrand = 4, kBackwardRun = 8;
+constexpr int kUnitsPerThread = 4, kBackwardRun = 8;
 // The filling warps make up a third warpgroup, which gives its registers to the other two.
 constexpr int kThreads = kTileThreads + 128, kTileRegisters = 232, kFillerRegisters = 40;
 
-// How many strands a thread has the registers to keep in flight.
+// How many vectors of units a thread has the registers to keep in flight.
 template <class Math>
 constexpr int kAtOnce = ptx::kHasWgmma && !Math::kExact ? 4 : 1;
 
@@ -30,11 +30,11 @@ __global__ void lay_out_weights(const __grid_constant__ StreamedArguments argume
   const int64_t layer = digits.rest;
   const int line = threadIdx.x / 8, along = threadIdx.x % 8 * 4;
   float values[4] = {};
-  const auto store = [&](int column, int depth, int run) {
+  const auto store = [&](int column, int k, int run) {
     const int64_t tile = layer * plan.column_tiles + column / plan.columns;
     as_operand<Math>(values).store(p.workspace + tile * plan.stages * plan.columns * kLineBytes +
-                                   place_in_stages(product_column(column % plan.columns, run),
-                                                   depth * sizeof(Element), plan.columns));
+                                   place_in_stages(gemm_column(column % plan.columns, run),
+                                                   k * sizeof(Element), plan.columns));
   };
 
   if (source + line < p.units && unit + along < p.units) {
@@ -50,7 +50,7 @@ __global__ void lay_out_weights(const __grid_constant__ StreamedArguments argume
 #pragma unroll
   for (int i = 0; i < 4; ++i) values[i] = square[line][along + i];
   if (unit + line < p.units && source + along < p.units)
-    store((unit + line) * p.gates() + gate, source + along, kStrand * p.gates());
+    store((unit + line) * p.gates() + gate, source + along, kUnitsPerThread * p.gates());
 }
 
 // Calls `use` with an array of `make(0)`, `make(1)` and so on, which need no default constructor.
@@ -69,195 +69,193 @@ __device__ void announce(uint32_t* counter) {
 }
 
 template <class Math>
-__device__ void store_operand(const StreamedTile& tile, int round, int row, int depth,
-                              const float (&values)[kStrand]) {
+__device__ void store_operand(const StreamedTile& tile, int round, int row, int k,
+                              const float (&values)[kUnitsPerThread]) {
   as_operand<Math>(values).store(
-      tile.operand(round) +
-      place_in_stages(row, depth * sizeof(typename Math::Element), tile.p.rows));
+      tile.operand(round) + place_in_stages(row, k * sizeof(typename Math::Element), tile.p.rows));
 }
 
-// A thread has the sums of four strands: two runs of units in each of two rows. Round -1 only
+// A thread has the sums of four vectors: two runs of units in each of two rows. Round -1 only
 // publishes the initial state.
 template <class Math, class Cell>
 struct Forward {
-  using Strand = ForwardStrand<Math, Cell, kStrand>;
-  using Product = Ring<Math, streamed_columns(Cell::kGates, false)>;
-  static constexpr int kRun = kStrand * Cell::kGates, kBatch = kAtOnce<Math>;
+  using Units = ForwardUnits<Math, Cell, kUnitsPerThread>;
+  using Gemm = Ring<Math, streamed_columns(Cell::kGates, false)>;
+  static constexpr int kRun = kUnitsPerThread * Cell::kGates, kBatch = kAtOnce<Math>;
 
-  __device__ static void run(Product& ring, const StreamedTile& tile, int round) {
+  __device__ static void run(Gemm& ring, const StreamedTile& tile, int round) {
     const Problem& p = tile.p;
     const auto row = [&](int i) {
       return tile.first_row() + int(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + i % 2 * 8;
     };
     const auto unit = [&](int i) {
       return tile.column_tile * kStreamedForwardUnits +
-             (i / 2 * 4 + int(threadIdx.x % 4)) * kStrand;
+             (i / 2 * 4 + int(threadIdx.x % 4)) * kUnitsPerThread;
     };
-    const auto publish = [&](const Strand& strand, int i) {
-      float h[kStrand];
-      strand.read_h(h);
-      if (strand.track.real) store_operand<Math>(tile, round + 1, row(i), unit(i), h);
+    const auto publish = [&](const Units& own, int i) {
+      float h[kUnitsPerThread];
+      own.read_h(h);
+      if (own.index.real) store_operand<Math>(tile, round + 1, row(i), unit(i), h);
     };
     if (round < 0) {
 #pragma unroll 1
       for (int i = 0; i < 4; ++i) {
-        Strand strand(p, tile.layer, row(i), unit(i));
-        strand.start(p);
-        publish(strand, i);
-        strand.finish(p);
+        Units own(p, tile.layer, row(i), unit(i));
+        own.start(p);
+        publish(own, i);
+        own.finish(p);
       }
       return announce(tile.counter(0));
     }
 
-    typename Product::Sums sums;
-    if constexpr (kBatch == 1) ring.multiply(sums, tile);
+    typename Gemm::Accumulators accumulators;
+    if constexpr (kBatch == 1) ring.multiply(accumulators, tile);
 #pragma unroll
     for (int first = 0; first < 4; first += kBatch) {
       with_array<kBatch>(
-          [&](int i) { return Strand(p, tile.layer, row(first + i), unit(first + i)); },
-          [&](Strand(&strands)[kBatch]) {
-            typename Strand::Fetched in[kBatch];
-            typename Strand::Outputs out[kBatch];
+          [&](int i) { return Units(p, tile.layer, row(first + i), unit(first + i)); },
+          [&](Units(&owned)[kBatch]) {
+            typename Units::Fetched in[kBatch];
+            typename Units::Outputs out[kBatch];
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-              if (i % 2) strands[i].bias = strands[i & ~1].bias;
-              strands[i].resume(p);
-              in[i] = strands[i].fetch(p, round);
+              if (i % 2) owned[i].bias = owned[i & ~1].bias;
+              owned[i].resume(p);
+              in[i] = owned[i].fetch(p, round);
             }
-            if constexpr (kBatch > 1) ring.multiply(sums, tile);
+            if constexpr (kBatch > 1) ring.multiply(accumulators, tile);
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
               float product[kRun];
 #pragma unroll
               for (int j = 0; j < kRun; ++j)
                 product[j] =
-                    sums.sum[0][((first + i) / 2 * kRun + j) / 2][(first + i) % 2 * 2 + j % 2];
-              out[i] = strands[i].advance(p, round, in[i], product);
-              publish(strands[i], first + i);
+                    accumulators
+                        .acc[0][((first + i) / 2 * kRun + j) / 2][(first + i) % 2 * 2 + j % 2];
+              out[i] = owned[i].advance(p, round, in[i], product);
+              publish(owned[i], first + i);
             }
             // What no other tile waits for comes last.
             if (first + kBatch == 4) announce(tile.counter(0));
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i)
-              strands[i].store(p, round, out[i]), strands[i].finish(p);
+            for (int i = 0; i < kBatch; ++i) owned[i].store(p, round, out[i]), owned[i].finish(p);
           });
     }
   }
 };
 
-// The slices of a tile swap their sums through the workspace, and share out its rows. A round takes
-// in the product of one step and goes back through the step before. Round -1 has no product, and
+// The splits of a tile swap their sums through the workspace, and share out its rows. A round takes
+// in the GEMM of one step and goes back through the step before. Round -1 has no GEMM, and
 // the last round no step.
 template <class Math, class Cell>
 struct Backward {
   using Element = typename Math::Element;
-  using Strand = BackwardStrand<Math, Cell, kStrand>;
-  using Product = Ring<Math, streamed_columns(Cell::kGates, true)>;
+  using Units = BackwardUnits<Math, Cell, kUnitsPerThread>;
+  using Gemm = Ring<Math, streamed_columns(Cell::kGates, true)>;
   static constexpr int kBatch = kAtOnce<Math>;
   static constexpr int kWarps = kTileThreads / 32;
 
-  __device__ static Element* sums_of(const StreamedTile& tile, int slice, int row) {
+  __device__ static Element* sums_of(const StreamedTile& tile, int split, int row) {
     const Problem& p = tile.p;
     return reinterpret_cast<Element*>(p.workspace + tile.plan.sums_start) +
-           ((int64_t(tile.layer) * tile.plan.slices + slice) * p.rows + row) * p.units;
+           ((int64_t(tile.layer) * tile.plan.splits + split) * p.rows + row) * p.units;
   }
 
-  __device__ static void multiply(Product& ring, const StreamedTile& tile) {
-    typename Product::Sums sums;
-    ring.multiply(sums, tile);
+  __device__ static void multiply(Gemm& ring, const StreamedTile& tile) {
+    typename Gemm::Accumulators accumulators;
+    ring.multiply(accumulators, tile);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int row = tile.first_row() + sums.first_m + threadIdx.x % 32 / 4 + i % 2 * 8;
+      const int row = tile.first_row() + accumulators.first_m + threadIdx.x % 32 / 4 + i % 2 * 8;
       const int unit =
           tile.column_tile * kStreamedTile + (i / 2 * 4 + threadIdx.x % 4) * kBackwardRun;
       float values[kBackwardRun];
 #pragma unroll
       for (int j = 0; j < kBackwardRun; ++j)
-        values[j] = sums.sum[0][(i / 2 * kBackwardRun + j) / 2][i % 2 * 2 + j % 2];
+        values[j] = accumulators.acc[0][(i / 2 * kBackwardRun + j) / 2][i % 2 * 2 + j % 2];
       if (row < tile.p.rows && unit < tile.p.units)
-        store_as(sums_of(tile, tile.slice, row) + unit, values);
+        store_as(sums_of(tile, tile.split, row) + unit, values);
     }
     announce(tile.counter(1 + tile.column_tile));
   }
 
-  // Adds the sums of all slices to the strands, in a fixed order.
+  // Adds the sums of all splits to the vectors, in a fixed order.
   template <class Rows>
-  __device__ static void absorb(const StreamedTile& tile, Strand (&strands)[kBatch], Rows row,
+  __device__ static void absorb(const StreamedTile& tile, Units (&owned)[kBatch], Rows row,
                                 int unit) {
-    constexpr int kSlicesAtOnce = 8 / sizeof(Element);
+    constexpr int kSplitsAtOnce = 8 / sizeof(Element);
 #pragma unroll 1
-    for (int first = 0; first < tile.plan.slices; first += kSlicesAtOnce) {
-      typename Strand::Packed parts[kBatch * kSlicesAtOnce] = {};
+    for (int first = 0; first < tile.plan.splits; first += kSplitsAtOnce) {
+      typename Units::Packed parts[kBatch * kSplitsAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch * kSlicesAtOnce; ++i) {
-        if (strands[i % kBatch].track.real && first + i / kBatch < tile.plan.slices)
-          parts[i] =
-              Strand::Packed::load(sums_of(tile, first + i / kBatch, row(i % kBatch)) + unit);
+      for (int i = 0; i < kBatch * kSplitsAtOnce; ++i) {
+        if (owned[i % kBatch].index.real && first + i / kBatch < tile.plan.splits)
+          parts[i] = Units::Packed::load(sums_of(tile, first + i / kBatch, row(i % kBatch)) + unit);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch * kSlicesAtOnce; ++i) {
-        float product[kStrand];
+      for (int i = 0; i < kBatch * kSplitsAtOnce; ++i) {
+        float product[kUnitsPerThread];
         parts[i].unpack(product);
-        strands[i % kBatch].absorb(product);
+        owned[i % kBatch].absorb(product);
       }
     }
   }
 
-  __device__ static void run(Product& ring, const StreamedTile& tile, int round) {
+  __device__ static void run(Gemm& ring, const StreamedTile& tile, int round) {
     const Problem& p = tile.p;
-    const int step = p.steps - 2 - round, apart = kWarps * tile.plan.slices;
-    const int unit = tile.column_tile * kStreamedTile + threadIdx.x % 32 * kStrand;
+    const int step = p.steps - 2 - round, apart = kWarps * tile.plan.splits;
+    const int unit = tile.column_tile * kStreamedTile + threadIdx.x % 32 * kUnitsPerThread;
 #pragma unroll 1
     for (int first = 0; first < tile.rows(); first += kBatch * apart) {
       const auto line = [&](int i) {
-        return first + i * apart + tile.slice * kWarps + int(threadIdx.x / 32);
+        return first + i * apart + tile.split * kWarps + int(threadIdx.x / 32);
       };
       const auto row = [&](int i) { return tile.first_row() + line(i); };
       with_array<kBatch>(
-          [&](int i) { return Strand(p, tile.layer, row(i), unit, line(i) < kStreamedTile); },
-          [&](Strand(&strands)[kBatch]) {
-            typename Strand::Fetched in[kBatch];
+          [&](int i) { return Units(p, tile.layer, row(i), unit, line(i) < kStreamedTile); },
+          [&](Units(&owned)[kBatch]) {
+            typename Units::Fetched in[kBatch];
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) in[i] = strands[i].fetch(p, max(step, 0));
+            for (int i = 0; i < kBatch; ++i) in[i] = owned[i].fetch(p, max(step, 0));
             if (round >= 0 && first == 0) multiply(ring, tile);
-            // Loaded only now, these need no registers during the product.
-            strands[0].track.load_bias(p, tile.layer, strands[0].bias);
+            // Loaded only now, these need no registers during the GEMM.
+            owned[0].index.load_bias(p, tile.layer, owned[0].bias);
 #pragma unroll
-            for (Strand& strand : strands) {
-              strand.bias = strands[0].bias;
-              round < 0 ? strand.start(p) : strand.resume(p);
+            for (Units& own : owned) {
+              own.bias = owned[0].bias;
+              round < 0 ? own.start(p) : own.resume(p);
             }
             if (round >= 0) {
               if (threadIdx.x % 32 == 0 && first == 0)
                 ptx::await_counter(tile.counter(1 + tile.column_tile),
-                                   (round + 1u) * tile.plan.slices);
+                                   (round + 1u) * tile.plan.splits);
               __syncwarp();
-              absorb(tile, strands, row, unit);
+              absorb(tile, owned, row, unit);
             }
             if (step < 0) {
 #pragma unroll
-              for (Strand& strand : strands) strand.finish(p);
+              for (Units& own : owned) own.finish(p);
               return;
             }
 
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-              if (!strands[i].track.real) break;
-              const auto out = strands[i].backward_step(p, step, strands[i].prepare(p, in[i]));
+              if (!owned[i].index.real) break;
+              const auto out = owned[i].backward_step(p, step, owned[i].prepare(p, in[i]));
 #pragma unroll
               for (int g = 0; g < Cell::kGates; ++g) {
-                float sides[kStrand];
+                float sides[kUnitsPerThread];
 #pragma unroll
-                for (int u = 0; u < kStrand; ++u) sides[u] = out.hidden_side(u, g);
+                for (int u = 0; u < kUnitsPerThread; ++u) sides[u] = out.hidden_side(u, g);
                 store_operand<Math>(tile, round + 1, row(i), g * p.units + unit, sides);
               }
-              strands[i].store(p, step, out);
-              if (i > 0) strands[0].take_bias_gradient(strands[i]);
+              owned[i].store(p, step, out);
+              if (i > 0) owned[0].take_bias_gradient(owned[i]);
             }
             if (first + kBatch * apart >= tile.rows()) announce(tile.counter(0));
 #pragma unroll
-            for (Strand& strand : strands) strand.suspend(p);
-            strands[0].store_bias_gradient(p, true);
+            for (Units& own : owned) own.suspend(p);
+            owned[0].store_bias_gradient(p, true);
           });
     }
   }
@@ -266,7 +264,7 @@ struct Backward {
 template <class Pass>
 __global__ __launch_bounds__(kThreads, 1) void streamed_recurrence(
     const __grid_constant__ StreamedArguments arguments) {
-  typename Pass::Product ring(arguments.plan);
+  typename Pass::Gemm ring(arguments.plan);
   const int filler = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0) - kTileThreads / 32;
   if (filler >= 0) {
     ptx::setmaxnreg_dec<kFillerRegisters>();
@@ -287,9 +285,9 @@ void run_streamed(const Problem& p, const Device& device, cudaStream_t stream) {
   const StreamedPlan& plan = arguments.plan;
   if (plan.workspace_bytes > p.workspace_bytes)
     throw std::runtime_error("the workspace is too small: export this program again");
-  p.require_aligned_strands(kStrand);
+  p.require_aligned_units(kUnitsPerThread);
   require_aligned(4 * element_bytes(p.format), {p.weights});
-  // The counters and the bias gradient start at zero, and so does the padding of the depth.
+  // The counters and the bias gradient start at zero, and so does the padding of K.
   check(cudaMemsetAsync(p.workspace, 0, plan.sums_start, stream), "clearing the workspace");
   const int64_t squares = ceil_div(p.units, 32);
   const Grid grid{std::min<unsigned>(grid_size(plan.tiles), device.multiprocessors), kThreads,

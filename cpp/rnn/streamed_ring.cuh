@@ -1,4 +1,4 @@
-// The product of the streamed kernel. Two warps fill a ring of stages, one with weights and one
+// The GEMM of the streamed kernel. Two warps fill a ring of stages, one with weights and one
 // with the operand, and eight multiply them. Only the operand waits for the step before, so the
 // ring is full of weights by the time that it comes.
 #pragma once
@@ -14,13 +14,13 @@ struct StreamedArguments {
 };
 
 // A thread ends up with `run` consecutive columns of the result at a time: forward the gates of
-// four units. This gives the column of the product that holds a column of the result.
-constexpr int product_column(int column, int run) {
+// four units. This gives the column of the GEMM that holds a column of the result.
+constexpr int gemm_column(int column, int run) {
   const int own = column / (4 * run) * run + column % run, member = column / run % 4;
   return own / 2 * 8 + 2 * member + own % 2;
 }
 
-// Where byte `at` of a line's depth lies, among stages of `lines` lines.
+// Where byte `at` of a line's K lies, among stages of `lines` lines.
 constexpr int64_t place_in_stages(int line, uint32_t at, int lines) {
   return (int64_t(at / kLineBytes) * lines + line) * kLineBytes +
          (at % kLineBytes ^ (line & 7) * 16);
@@ -30,18 +30,18 @@ constexpr int64_t place_in_stages(int line, uint32_t at, int lines) {
 struct StreamedTile {
   const Problem& p;
   const StreamedPlan& plan;
-  int row_tile, column_tile, slice, layer;
+  int row_tile, column_tile, split, layer;
 
   __device__ StreamedTile(const StreamedArguments& a, uint32_t index) : p(a.problem), plan(a.plan) {
     Digits digits{index};
     row_tile = digits.take(plan.row_tiles), column_tile = digits.take(plan.column_tiles);
-    slice = digits.take(plan.slices), layer = digits.rest;
+    split = digits.take(plan.splits), layer = digits.rest;
   }
 
   __device__ int first_row() const { return row_tile * kStreamedTile; }
   __device__ int rows() const { return min(p.rows - first_row(), kStreamedTile); }
-  __device__ int first_stage(int of_slice) const { return plan.stages * of_slice / plan.slices; }
-  __device__ int stages() const { return first_stage(slice + 1) - first_stage(slice); }
+  __device__ int first_stage(int of_split) const { return plan.stages * of_split / plan.splits; }
+  __device__ int stages() const { return first_stage(split + 1) - first_stage(split); }
 
   __device__ char* operand(int round) const {
     return p.workspace + plan.operands_start +
@@ -49,7 +49,7 @@ struct StreamedTile {
   }
 
   // Counter 0 counts the tiles that have written their part of these rows' operand, and the others
-  // the slices of a tile that have written their sums.
+  // the splits of a tile that have written their sums.
   __device__ uint32_t* counter(int which) const {
     const int64_t index =
         (int64_t(layer) * plan.row_tiles + row_tile) * (1 + p.backward * plan.column_tiles) + which;
@@ -67,14 +67,15 @@ constexpr int kReleasingLanes = 1;
 
 template <class Math, int kColumns>
 class Ring {
-  using A = StageLayout<typename Math::Element, kStreamedTile, Along::kDepth>;
-  using B = StageLayout<typename Math::Element, kColumns, Along::kDepth>;
+  using A = StageLayout<typename Math::Element, kStreamedTile, Major::kK>;
+  using B = StageLayout<typename Math::Element, kColumns, Major::kK>;
   static constexpr int kSlotBytes = A::kBytes + B::kBytes;
 
  public:
   // Either way, a warp has 16 rows and all the columns.
-  using Sums = std::conditional_t<ptx::kHasWgmma && !Math::kExact, WarpgroupSums<Math, A, B, 1>,
-                                  WarpSums<Math, A, B, kColumns, true>>;
+  using Accumulators =
+      std::conditional_t<ptx::kHasWgmma && !Math::kExact, WarpgroupAccumulators<Math, A, B, 1>,
+                         WarpAccumulators<Math, A, B, kColumns, true>>;
 
   // The whole block must call this.
   __device__ explicit Ring(const StreamedPlan& plan) : slots_(plan.slots) {
@@ -84,7 +85,7 @@ class Ring {
       ptx::mbarrier_init(filled(threadIdx.x), 2 * ptx::kBulkArrivals);
       ptx::mbarrier_init(freed(threadIdx.x), kTileThreads / 32 * kReleasingLanes);
     }
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async_shared();
     __syncthreads();
   }
 
@@ -103,11 +104,11 @@ class Ring {
         } else {
           from = tile.operand(round) + int64_t(tile.first_row()) * kLineBytes,
           stride = int64_t(p.rows) * kLineBytes;
-          ptx::await_counter(tile.counter(0), (round + 1u) * plan.column_tiles * plan.slices);
-          ptx::fence_proxy_async();
+          ptx::await_counter(tile.counter(0), (round + 1u) * plan.column_tiles * plan.splits);
+          ptx::fence_proxy_async_global();
         }
-        from += tile.first_stage(tile.slice) * stride;
-        // Odd rounds go backwards along the depth, and so start with the weights still in L2.
+        from += tile.first_stage(tile.split) * stride;
+        // Odd rounds go backwards along K, and so start with the weights still in L2.
         if (round & 1) from += (tile.stages() - 1) * stride, stride = -stride;
         const int bytes = with_weights ? B::kBytes : tile.rows() * kLineBytes;
         for (int left = tile.stages(); left > 0; --left, from += stride, advance()) {
@@ -121,7 +122,7 @@ class Ring {
   }
 
   // Rows beyond the problem get sums of whatever the ring held.
-  __device__ void multiply(Sums& sums, const StreamedTile& tile) {
+  __device__ void multiply(Accumulators& accumulators, const StreamedTile& tile) {
     const auto each_stage = [&](auto use, auto finish) {
       int last = -1;
 #pragma unroll 1
@@ -133,11 +134,11 @@ class Ring {
       finish();
       release(last);
     };
-    if (sums.idle(tile.rows())) {
+    if (accumulators.idle(tile.rows())) {
       each_stage([] {}, [] {});
     } else {
-      each_stage([&] { sums.add(WholeStage{stage()}, stage() + A::kBytes, [] {}); },
-                 [&] { sums.finish(); });
+      each_stage([&] { accumulators.add(WholeStage{stage()}, stage() + A::kBytes, [] {}); },
+                 [&] { accumulators.finish(); });
     }
   }
 

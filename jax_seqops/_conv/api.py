@@ -64,7 +64,7 @@ class _Inputs:
         return self.result(out["y"])
 
     def result(self, rows: jax.Array) -> jax.Array:
-        rows = checks.spoil(self.valid, rows)
+        rows = checks.poison_with_nan(self.valid, rows)
         rows = rows.swapaxes(1, 2) if self.channels_first else rows
         return rows if self.batch else rows[0]
 
@@ -92,9 +92,9 @@ def _check(
     x = x if batch else x[None]
     if first:
         x, kernel = x.swapaxes(1, 2), kernel.T
-    near, far = kernel.shape[1] * groups, kernel.shape[2]
-    in_channels, out_channels = (far, near) if transposed else (near, far)
-    if x.shape[2] % groups or far % groups:
+    second, third = kernel.shape[1] * groups, kernel.shape[2]
+    in_channels, out_channels = (third, second) if transposed else (second, third)
+    if x.shape[2] % groups or third % groups:
         raise ValueError(
             f"groups is {groups}; expected a divisor of the {x.shape[2]} input and "
             f"{out_channels} output channels"
@@ -137,7 +137,7 @@ def conv1d(
       stride: the step between outputs.
       padding: an integer, `(left, right)`, `"VALID"`, `"SAME"` or `"CAUSAL"`.
       dilation: the step between taps.
-      groups: how many independent bands the channels form. `C_in` is depthwise.
+      groups: how many independent groups the channels form. `C_in` is depthwise.
       activation: `"relu"`, `"silu"` or the exact `"gelu"`, after the bias.
       lengths: `[B]`. Each example is convolved as if alone, and its padded outputs are 0.
         `conv1d_output_lengths` gives the new lengths.
@@ -222,17 +222,17 @@ def conv_transpose1d(
 
 
 def _last_inputs(
-    seen: jax.Array, size: int, ends: jax.Array | None, first: jax.Array | None
+    extended: jax.Array, size: int, ends: jax.Array | None, first: jax.Array | None
 ) -> jax.Array:
-    """The `size` steps of `seen` before each row's end, with zeros before step `first`."""
+    """The `size` steps of `extended` before each row's end, with zeros before step `first`."""
     if ends is None:
         ends, last = (
-            jnp.full(seen.shape[:1], seen.shape[1], jnp.int32),
-            seen[:, seen.shape[1] - size :],
+            jnp.full(extended.shape[:1], extended.shape[1], jnp.int32),
+            extended[:, extended.shape[1] - size :],
         )
     else:
         last = jax.vmap(lambda row, end: lax.dynamic_slice_in_dim(row, end - size, size))(
-            seen, ends
+            extended, ends
         )
     if first is None:
         return last
@@ -279,10 +279,10 @@ def causal_conv1d(
             "state", history, (*inputs.batch, size, channels), "the last (K-1)*dilation inputs"
         )
         history = history.reshape(rows, size, channels)
-    seen = jnp.concatenate([history, inputs.x.astype(history.dtype)], axis=1)
+    extended = jnp.concatenate([history, inputs.x.astype(history.dtype)], axis=1)
     ends = None if inputs.lengths is None else inputs.lengths + size
 
-    # Counted along `seen`, the first input that each step may use.
+    # Counted along `extended`, the first input that each step may use.
     starts = first = None
     if resets is not None:
         cuts = checks.booleans(
@@ -312,4 +312,4 @@ def causal_conv1d(
         implementation,
         **operands,
     )
-    return y, inputs.result(_last_inputs(seen, size, ends, first))
+    return y, inputs.result(_last_inputs(extended, size, ends, first))

@@ -1,4 +1,4 @@
-"""Chooses and calls the convolution kernels. `cpp/conv/problem.h` explains near, far and bands."""
+"""Chooses and calls the convolution kernels. `cpp/conv/problem.h` explains their terms."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from jax_seqops._core.layout import Arrays, Result
 
 # A weight gradient is cut into about this many blocks: two at once on each SM of a large card.
 _WEIGHT_BLOCKS = 264
-# Up to here, a few near channels are laid out as windows.
+# Up to here, a few input channels are laid out as windows.
 _MOST_WINDOW = 512
 
 
@@ -27,8 +27,8 @@ class Kernels:
     launch: Launcher
     kernel: jax.Array
     """In the compute dtype."""
-    near_lengths: jax.Array | None
-    far_lengths: jax.Array | None
+    input_lengths: jax.Array | None
+    output_lengths: jax.Array | None
     starts: jax.Array | None
 
     def cross(
@@ -44,12 +44,14 @@ class Kernels:
         """From one side to the other. Returns it, and if `save`, its value before activation."""
         raise NotImplementedError
 
-    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The kernel's gradient, and the sum of `far` over its positions, in float32."""
+    def weight_gradients(
+        self, inputs: jax.Array, outputs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The kernel's gradient, and the sum of `outputs` over its positions, in float32."""
         raise NotImplementedError
 
     def copied_per_position(self) -> int:
-        """How many elements a pass copies for each far position, to fit the kernels."""
+        """How many elements a pass copies for each output position, to fit the kernels."""
         return 0
 
     def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
@@ -72,7 +74,7 @@ class Kernels:
         attributes = common | {"taps": self.kernel.shape[0], "bands": config.groups} | attributes
         return self.launch(
             handler,
-            [x, self.near_lengths, self.far_lengths, self.starts, *others],
+            [x, self.input_lengths, self.output_lengths, self.starts, *others],
             results,
             {name: value for name, value in attributes.items() if value is not None},
         )
@@ -101,42 +103,46 @@ class Kernels:
         )
         return [y for y in outputs if y is not None]
 
-    def _partial_sums(self, far: jax.Array, rows: int, tiles: int, least_positions: int) -> Result:
-        """For a kernel that covers `rows` of one group's weights with `tiles` blocks."""
-        positions, groups = far.shape[0] * far.shape[1], self.launch.groups
-        tiles *= max(groups // self.launch.devices, 1) if isinstance(groups, int) else 1
+    def _partial_sums(
+        self, outputs: jax.Array, rows: int, tiles: int, least_positions: int
+    ) -> Result:
+        """For a kernel that covers `rows` of one instance's weights with `tiles` blocks."""
+        positions, instances = outputs.shape[0] * outputs.shape[1], self.launch.instances
+        tiles *= max(instances // self.launch.devices, 1) if isinstance(instances, int) else 1
         most = positions // least_positions if isinstance(positions, int) else _WEIGHT_BLOCKS
-        # More slices even out the last wave, but take longer to add up.
+        # More splits even out the last wave, but take longer to add up.
         counts = range(1, max(1, min(most, 4 * _WEIGHT_BLOCKS // tiles)) + 1)
-        slices = min(counts, key=lambda n: math.ceil(n * tiles / _WEIGHT_BLOCKS) * (most / n + 1))
-        return Result((slices, rows + 1, far.shape[2]), jnp.float32, shared=True)
+        splits = min(counts, key=lambda n: math.ceil(n * tiles / _WEIGHT_BLOCKS) * (most / n + 1))
+        return Result((splits, rows + 1, outputs.shape[2]), jnp.float32, shared=True)
 
 
 class Dense(Kernels):
-    """On tensor cores. They move 16 bytes at a time, so each band's channels are padded to that."""
+    """On tensor cores. Each group's channels are padded to whole vector accesses."""
 
     def _padded(self, channels: int) -> int:
         return numerics.round_up(channels, 16 // self.kernel.dtype.itemsize)
 
-    def _bands(self, x: jax.Array) -> jax.Array:
+    def _by_group(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.config.groups, x.shape[-1] // self.config.groups)
 
     def _pad(self, x: jax.Array) -> jax.Array:
-        bands = self._bands(x)
-        return lax.collapse(numerics.pad_axis(bands, -1, self._padded(bands.shape[-1])), x.ndim - 1)
+        split = self._by_group(x)
+        return lax.collapse(numerics.pad_axis(split, -1, self._padded(split.shape[-1])), x.ndim - 1)
 
     def _trim(self, x: jax.Array, channels: int) -> jax.Array:
-        return lax.collapse(self._bands(x)[..., :channels], x.ndim - 1)
+        return lax.collapse(self._by_group(x)[..., :channels], x.ndim - 1)
 
     def copied_per_position(self) -> int:
-        _, near, bands, far = self._bands(self.kernel).shape
-        near, far = (0 if self._padded(n) == n else self._padded(n) for n in (near, far))
-        return bands * (near * self.config.stride + far)
+        _, inputs, groups, outputs = self._by_group(self.kernel).shape
+        inputs, outputs = (
+            0 if self._padded(n) == n else self._padded(n) for n in (inputs, outputs)
+        )
+        return groups * (inputs * self.config.stride + outputs)
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
-        _, near, _, far = self._bands(self.kernel).shape
-        channels = near if options["transposed"] else far
-        weights = numerics.pad_axis(self._pad(self.kernel), 1, self._padded(near))
+        _, inputs, _, outputs = self._by_group(self.kernel).shape
+        channels = inputs if options["transposed"] else outputs
+        weights = numerics.pad_axis(self._pad(self.kernel), 1, self._padded(inputs))
         if options.get("bias") is not None:
             options["bias"] = self._pad(options["bias"])
         shape = steps, self.config.groups * self._padded(channels)
@@ -145,48 +151,51 @@ class Dense(Kernels):
             for y in self._pass("conv_dense", self._pad(x), shape, weights, **options)
         ]
 
-    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        taps, inputs, bands, outputs = self._bands(self.kernel).shape
-        rows, far = taps * self._padded(inputs), self._pad(far)
-        tiles = (rows // 128 + 1) * math.ceil(outputs / 128) * bands
-        sums = self._partial_sums(far, rows, tiles, 512)
-        (total,) = self._call("conv_dense_weights", self._pad(near), [far], [sums])
-        total = self._trim(total, outputs)
-        return total[:, :-1].sum(0).reshape(taps, -1, bands * outputs)[:, :inputs], total[
-            :, -1
-        ].sum(0)
+    def weight_gradients(
+        self, inputs: jax.Array, outputs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        taps, c_in, groups, c_out = self._by_group(self.kernel).shape
+        rows, outputs = taps * self._padded(c_in), self._pad(outputs)
+        tiles = (rows // 128 + 1) * math.ceil(c_out / 128) * groups
+        sums = self._partial_sums(outputs, rows, tiles, 512)
+        (total,) = self._call("conv_dense_weights", self._pad(inputs), [outputs], [sums])
+        total = self._trim(total, c_out)
+        d_kernel = total[:, :-1].sum(0).reshape(taps, -1, groups * c_out)[:, :c_in]
+        return d_kernel, total[:, -1].sum(0)
 
 
 class Depthwise(Kernels):
-    """For one channel per band on both sides."""
+    """For one channel per group on both sides."""
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         return self._pass("conv_depthwise", x, (steps, x.shape[2]), self.kernel, **options)
 
     def _sum(
         self,
-        near: jax.Array,
-        far: jax.Array,
+        inputs: jax.Array,
+        outputs: jax.Array,
         *others: jax.Array | None,
         **attributes: Any,
     ) -> tuple[Any, ...]:
-        """`others` starts with the kernel, or with `None` if the near gradient is not wanted."""
+        """`others` starts with the kernel, or with `None` if the input gradient is not wanted."""
         taps, _, channels = self.kernel.shape
-        # Blocks per slice. One of the tensor-core kernel's fills an SM, and so counts twice.
+        # Blocks per split. One of the tensor-core kernel's fills an SM, and so counts twice.
         tiles = math.ceil(channels / 256) * math.ceil(taps / 4)
         if taps > 8:
-            tiles = math.ceil(channels / 64) * (4 // near.dtype.itemsize)
+            tiles = math.ceil(channels / 64) * (4 // inputs.dtype.itemsize)
         results = [
-            self._partial_sums(far, taps, tiles, 128),
-            None if others[0] is None else Result(near.shape[1:], near.dtype),
+            self._partial_sums(outputs, taps, tiles, 128),
+            None if others[0] is None else Result(inputs.shape[1:], inputs.dtype),
         ]
-        total, d_near = self._call(
-            "conv_depthwise_weights", near, [far, *map(Shared, others)], results, **attributes
+        total, d_inputs = self._call(
+            "conv_depthwise_weights", inputs, [outputs, *map(Shared, others)], results, **attributes
         )
-        return d_near, total[:, :-1, None].sum(0), total[:, -1].sum(0)
+        return d_inputs, total[:, :-1, None].sum(0), total[:, -1].sum(0)
 
-    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._sum(near, far, None)[1:]
+    def weight_gradients(
+        self, inputs: jax.Array, outputs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return self._sum(inputs, outputs, None)[1:]
 
     def gradients(self, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
         return self._sum(x, dy, self.kernel)
@@ -201,42 +210,50 @@ class Depthwise(Kernels):
 
 
 class FewChannels(Kernels):
-    """Lays out each far position's window, over which the convolution has a single tap."""
+    """Lays out each output position's window, over which the convolution has a single tap."""
 
     def _product(self) -> Dense:
         config = dataclasses.replace(self.config, stride=1, dilation=1, padding=0)
         rows = lax.collapse(self.kernel, 0, 2)
         kernel = numerics.pad_axis(rows, 0, numerics.round_up(rows.shape[0], 8))[None]
-        return Dense(config, self.launch, kernel, self.far_lengths, self.far_lengths, None)
+        return Dense(config, self.launch, kernel, self.output_lengths, self.output_lengths, None)
 
-    def _windows(self, near: jax.Array, steps: int) -> jax.Array:
+    def _windows(self, inputs: jax.Array, steps: int) -> jax.Array:
         shape = steps, self._product().kernel.shape[1]
-        return self._pass("conv_windows", near, shape, None, transposed=False)[0]
+        return self._pass("conv_windows", inputs, shape, None, transposed=False)[0]
 
     def copied_per_position(self) -> int:
         product = self._product()
         return product.kernel.shape[1] + product.copied_per_position()
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
-        taps, near, far = self.kernel.shape
+        taps, inputs, outputs = self.kernel.shape
         size = x.dtype.itemsize
-        if not options["transposed"] and taps * near * size <= 64 and far * size % 16 == 0:
-            return self._pass("conv_shallow", x, (steps, far), self.kernel, **options)
+        if not options["transposed"] and taps * inputs * size <= 64 and outputs * size % 16 == 0:
+            return self._pass("conv_shallow", x, (steps, outputs), self.kernel, **options)
         if not options["transposed"]:
             return self._product().cross(self._windows(x, steps), steps, **options)
         (windows,) = self._product().cross(x, x.shape[1], transposed=True)
         return self._pass("conv_windows", windows, (steps, self.kernel.shape[1]), None, **options)
 
-    def weight_gradients(self, near: jax.Array, far: jax.Array) -> tuple[jax.Array, jax.Array]:
-        d_kernel, total = self._product().weight_gradients(self._windows(near, far.shape[1]), far)
+    def weight_gradients(
+        self, inputs: jax.Array, outputs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        d_kernel, total = self._product().weight_gradients(
+            self._windows(inputs, outputs.shape[1]), outputs
+        )
         taps, channels, _ = self.kernel.shape
         return d_kernel[0, : taps * channels].reshape(self.kernel.shape), total
 
 
 def _is_depthwise(config: Config, kernel_shape: tuple[int, ...]) -> bool:
-    _, near, far = kernel_shape
+    _, inputs, outputs = kernel_shape
     # The depthwise kernels count 32 steps of this length in 32 bits.
-    return near == 1 and far == config.groups and math.lcm(config.stride, config.dilation) <= 2**24
+    return (
+        inputs == 1
+        and outputs == config.groups
+        and math.lcm(config.stride, config.dilation) <= 2**24
+    )
 
 
 def fuses_activation_gradient(config: Config, kernel_shape: tuple[int, ...]) -> bool:
@@ -249,12 +266,14 @@ def fuses_activation_gradient(config: Config, kernel_shape: tuple[int, ...]) -> 
 def choose(config: Config, launch: Launcher, operands: Arrays) -> Kernels:
     """The kernels for a convolution."""
     x, kernel = operands["x"], operands["kernel"].astype(operands["x"].dtype)
-    taps, near, _ = kernel.shape
+    taps, inputs, _ = kernel.shape
     kind: type[Kernels] = Dense
     if _is_depthwise(config, kernel.shape):
         kind = Depthwise
-    elif config.groups == 1 and near * x.dtype.itemsize < 16 and 1 < taps <= _MOST_WINDOW // near:
+    elif (
+        config.groups == 1 and inputs * x.dtype.itemsize < 16 and 1 < taps <= _MOST_WINDOW // inputs
+    ):
         kind = FewChannels
     lengths = [operands.get("lengths"), operands.get("out_lengths")]
-    near_lengths, far_lengths = lengths[:: -1 if config.transposed else 1]
-    return kind(config, launch, kernel, near_lengths, far_lengths, operands.get("starts"))
+    input_lengths, output_lengths = lengths[:: -1 if config.transposed else 1]
+    return kind(config, launch, kernel, input_lengths, output_lengths, operands.get("starts"))

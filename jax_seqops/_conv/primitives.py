@@ -15,8 +15,8 @@ from jax_seqops._core.primitive import Results
 
 
 def _results(config: Config, shapes: dict[str, Any]) -> Results:
-    _, near, far = shapes["kernel"].shape
-    channels = near * config.groups if config.transposed else far
+    _, inputs, outputs = shapes["kernel"].shape
+    channels = inputs * config.groups if config.transposed else outputs
     return {"y": Result((config.steps, channels), shapes["x"].dtype)}
 
 

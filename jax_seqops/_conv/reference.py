@@ -1,7 +1,7 @@
 """Convolution in plain JAX: the definition that the kernels are tested against.
 
-Shapes: `x [B, T, C]` and `kernel [K, near channels / groups, far channels]`. A convolution goes
-from its near side to its far side, and the transposed one comes back.
+Shapes: `x [B, T, C]` and `kernel [K, input channels / groups, output channels]`. A convolution goes
+from its input side to its output side, and the transposed one comes back.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Far position t meets near position `t * stride + k * dilation - padding` through tap k."""
+    """Output t meets input `t * stride + k * dilation - padding` through tap k."""
 
     stride: int
     dilation: int
@@ -58,11 +58,11 @@ def _convolve_by_taps(config: Config, x: jax.Array, kernel: jax.Array, stride: i
 
 
 def convolve(config: Config, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    taps, near_channels, far_channels = kernel.shape
+    taps, in_channels, out_channels = kernel.shape
     span, steps = (taps - 1) * config.dilation, x.shape[1]
     if config.transposed:
-        kernel = kernel[::-1].reshape(taps, near_channels, config.groups, -1).transpose(0, 3, 2, 1)
-        kernel = kernel.reshape(taps, far_channels // config.groups, -1)
+        kernel = kernel[::-1].reshape(taps, in_channels, config.groups, -1).transpose(0, 3, 2, 1)
+        kernel = kernel.reshape(taps, out_channels // config.groups, -1)
         left, stride, spread = span - config.padding, 1, config.stride
         right = config.steps + span - left - ((steps - 1) * spread + 1)
     else:

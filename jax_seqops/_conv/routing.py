@@ -19,10 +19,10 @@ class WideDense(Dense):
         if options.get("activation"):
             return super().cross(x, steps, **options)
         if options["transposed"]:
-            near = jax.ShapeDtypeStruct((x.shape[0], steps, self.kernel.shape[1]), x.dtype)
+            inputs = jax.ShapeDtypeStruct((x.shape[0], steps, self.kernel.shape[1]), x.dtype)
             return [
                 *jax.linear_transpose(
-                    lambda near: reference.convolve(self.config, near, self.kernel), near
+                    lambda inputs: reference.convolve(self.config, inputs, self.kernel), inputs
                 )(x)
             ]
         y, bias = reference.convolve(self.config, x, self.kernel), options.get("bias")
@@ -50,8 +50,8 @@ class StreamingStep(Depthwise):
 
 def route(ours: Kernels) -> Kernels:
     """`ours`, or what replaces them. `docs/convolution.md` states this rule."""
-    config, (taps, near, far) = ours.config, ours.kernel.shape
-    masks = ours.near_lengths, ours.far_lengths, ours.starts
+    config, (taps, inputs, outputs) = ours.config, ours.kernel.shape
+    masks = ours.input_lengths, ours.output_lengths, ours.starts
     if config.transposed or any(mask is not None for mask in masks):
         return ours
     if isinstance(ours, Depthwise):
@@ -61,6 +61,6 @@ def route(ours: Kernels) -> Kernels:
             if short and (config.stride, config.padding) == (1, 0)
             else ours
         )
-    wide = config.groups == config.dilation == 1 and near >= _LEAST_INPUTS and far >= _WIDE
+    wide = config.groups == config.dilation == 1 and inputs >= _LEAST_INPUTS and outputs >= _WIDE
     hand_over = wide and not config.exact and not mapping.in_shardable_vmap()
     return WideDense(**vars(ours)) if hand_over else ours

@@ -122,7 +122,7 @@ def booleans(name: str, value: Any, expected: tuple[int, ...], meaning: str) -> 
     return array
 
 
-def spoil(valid: jax.Array | None, result: jax.Array) -> jax.Array:
+def poison_with_nan(valid: jax.Array | None, result: jax.Array) -> jax.Array:
     """Turns the invalid rows of `result` into NaN or -1, through which no gradient passes."""
     if valid is None:
         return result

@@ -1,9 +1,9 @@
 """Calls one of our FFI handlers.
 
-On one device, a handler sees every buffer as `[G, 1, ...]`: G groups, which `vmap` adds to.
+On one device, a handler sees every buffer as `[G, 1, ...]`: G instances, which `vmap` adds to.
 
 XLA's partitioner can shard a custom call along leading axes that all its buffers have. So where it
-may spread the call over devices, buffers are `[*groups, *parts, ...]`, and the parts cut up the
+may spread the call over devices, buffers are `[*instances, *parts, ...]`, and the parts cut up the
 batch. How many of them a device gets is not known here, and the handler joins those that it does.
 `cpp/common/call.h` is the other side.
 """
@@ -34,28 +34,28 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class Workspace:
-    """Scratch space for a handler that takes groups in turn if there is too little for them all."""
+    """Scratch space for a handler that takes instances in turn if it cannot hold them all."""
 
     bytes_for: Callable[[int], int]
-    """For one group of that many rows."""
+    """For one instance of that many rows."""
     least_bytes: int
-    """What each group keeps, however many there are."""
+    """What each instance keeps, however many there are."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Axes:
-    """How many group and part axes the buffers start with."""
+    """How many instance and part axes the buffers start with."""
 
-    groups: int
+    instances: int
     parts: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Calls handlers on behalf of one lowering, for one of `groups` groups."""
+    """Calls handlers on behalf of one lowering, for one of `instances` instances."""
 
     devices: int
-    groups: int
+    instances: int
     overrides: tuple[tuple[str, bool | int | str], ...]
     required: bool
     """Whether the caller asked for our kernels even where XLA is faster."""
@@ -121,17 +121,17 @@ class Launcher:
         return [join(result, output) for result, output in zip(results, outputs, strict=False)]
 
     def _share(self, workspace: Workspace, rows: int) -> int:
-        """The bytes for one part of one group."""
+        """The bytes for one part of one instance."""
         full = workspace.bytes_for(rows)
-        if not (isinstance(full, int) and isinstance(self.groups, int)):
+        if not (isinstance(full, int) and isinstance(self.instances, int)):
             return full
-        on_a_device = max(self.groups // self.devices, 1)
+        on_a_device = max(self.instances // self.devices, 1)
         spare = max(full, pieces.SCRATCH_BYTES // 2)
         return min(full, workspace.least_bytes + -(-spare // on_a_device))
 
 
 def _leading(axes: _Axes | None) -> int:
-    return axes.groups + axes.parts if axes else 2
+    return axes.instances + axes.parts if axes else 2
 
 
 def _abstract_eval(*operands: Any, buffers: Any, axes: _Axes | None, **_: Any) -> list[Any]:
@@ -146,7 +146,7 @@ def _abstract_eval(*operands: Any, buffers: Any, axes: _Axes | None, **_: Any) -
 def _batch(
     axis: Any, operands: Any, dims: Any, *, axes: _Axes | None, shared: Any, **params: Any
 ) -> tuple[list[Any], list[Any]]:
-    """`mapping.Mapper` adds all part axes before any group axis."""
+    """`mapping.Mapper` adds all part axes before any instance axis."""
 
     def bind(arrays: Any, axes: _Axes | None) -> list[Any]:
         return _call_p.bind(*arrays, axes=axes, shared=shared, **params)
@@ -166,13 +166,13 @@ def _batch(
         return outputs, [1] * len(outputs)
 
     def in_every_part(weights: jax.Array) -> jax.Array:
-        """Weights that may be sharded by group need all the leading axes."""
+        """Weights that may be sharded by instance need all the leading axes."""
         leading = mapped[0].shape[: 1 + _leading(axes)]
         weights = jnp.expand_dims(weights, range(1, len(leading) + 2 - weights.ndim))
         return jnp.broadcast_to(weights, (*leading, weights.shape[-1]))
 
     arrays = (in_every_part(x) if s else x for s, x in zip(shared, mapped, strict=True))
-    outputs = bind(arrays, _Axes(axes.groups + 1, axes.parts))
+    outputs = bind(arrays, _Axes(axes.instances + 1, axes.parts))
     return outputs, [0] * len(outputs)
 
 
@@ -199,10 +199,10 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], leading: int
 
 
 def _layout(aval: Any, shared: bool, axes: _Axes) -> Sequence[int]:
-    """From minor to major. The weights of all groups lie together, in each part's copy."""
+    """From minor to major. The weights of all instances lie together, in each part's copy."""
     order = list(range(aval.ndim))
     if shared and aval.ndim > 1:
-        order[: _leading(axes)] = order[axes.groups : _leading(axes)] + order[: axes.groups]
+        order[: _leading(axes)] = order[axes.instances : _leading(axes)] + order[: axes.instances]
     return order[::-1]
 
 
@@ -240,7 +240,7 @@ def _lower(
             ),
         }
         layouts = [_layout(*pair, axes) for pair in zip(ctx.avals_in, shared, strict=True)]
-        attributes += ("group_axes", axes.groups), ("part_axes", axes.parts)
+        attributes += ("group_axes", axes.instances), ("part_axes", axes.parts)
     lowering = jax.ffi.ffi_lowering(
         target,
         operand_layouts=layouts,

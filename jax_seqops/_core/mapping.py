@@ -1,8 +1,8 @@
 """Runs a function that is written for one call over the mapped axes of `layout.py`.
 
 A mapped axis whose slices share their weights is folded into the batch. Along any other, each slice
-is a group, which has weights of its own. This waits until the program is lowered, as only then is
-it known whether XLA may shard these axes.
+is an instance, which has weights of its own. This waits until the program is lowered, as only then
+is it known whether XLA may shard these axes.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ type Function = Callable[[Arrays], Arrays]
 
 PART_AXIS = "seqops_part"
 """Names a `vmap` over parts of one batch, which a handler joins again."""
-_GROUP_AXIS = "seqops_group"
+_INSTANCE_AXIS = "seqops_instance"
 
 
 def part_count(size: Any, devices: int) -> int:
@@ -31,11 +31,11 @@ def part_count(size: Any, devices: int) -> int:
 
 
 def in_shardable_vmap() -> bool:
-    """Whether the caller runs under a `vmap` over parts or groups, which XLA may shard.
+    """Whether the caller runs under a `vmap` over parts or instances, which XLA may shard.
 
     JAX's convolution merges a mapped axis with the batch or the channels, and XLA then gathers it.
     """
-    for name in (PART_AXIS, _GROUP_AXIS):
+    for name in (PART_AXIS, _INSTANCE_AXIS):
         with contextlib.suppress(NameError):
             lax.axis_size(name)
             return True
@@ -62,27 +62,27 @@ def _split(x: jax.Array, axis: int, parts: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Mapper:
-    """Calls `function(arrays, groups)`, which sees one of that many groups and no mapped axes."""
+    """Calls `function(arrays, instances)`, which sees one instance and no mapped axes."""
 
     function: Callable[[Arrays, int], Arrays]
     signature: Signature
     devices: int
     """How many XLA's partitioner may spread the call over."""
-    groups_copy_x: bool
-    """Whether each group needs its own copy of an `x` that is not mapped, as each row does."""
+    instances_copy_x: bool
+    """Whether each instance needs its own copy of an `x` that is not mapped, as each row does."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
         signature, sizes = self.signature, self.signature.sizes(arrays)
         shapes = {name: signature.result_shape(name, arrays) for name in signature.results}
         weights = [x.shape for name, x in arrays.items() if name in signature.shared]
         weights += [shapes[name] for name, result in signature.results.items() if result.shared]
-        group_axes = [a for a in range(len(sizes)) if any(shape[a] != 1 for shape in weights)]
+        instance_axes = [a for a in range(len(sizes)) if any(shape[a] != 1 for shape in weights)]
 
         x = arrays["x"]
         copied = [
             axis
             for axis, size in enumerate(sizes)
-            if x.shape[axis] != size and (self.groups_copy_x or axis not in group_axes)
+            if x.shape[axis] != size and (self.instances_copy_x or axis not in instance_axes)
         ]
         copies = x.dtype.itemsize * x.size * math.prod(sizes[axis] for axis in copied)
         if copied and isinstance(copies, int) and copies > pieces.SCRATCH_BYTES * self.devices:
@@ -90,14 +90,14 @@ class Mapper:
             if sizes[axis] > part_count(sizes[axis], self.devices):
                 return self._in_pieces(arrays, shapes, axis, copies)
 
-        groups = math.prod(sizes[axis] for axis in group_axes)
-        rows = [size for axis, size in enumerate(sizes) if axis not in group_axes]
+        instances = math.prod(sizes[axis] for axis in instance_axes)
+        rows = [size for axis, size in enumerate(sizes) if axis not in instance_axes]
         function = self._over_rows(
-            lambda arrays: self.function(arrays, groups), [*rows, x.shape[len(sizes)]]
+            lambda arrays: self.function(arrays, instances), [*rows, x.shape[len(sizes)]]
         )
-        for earlier, axis in reversed(list(enumerate(group_axes))):
+        for earlier, axis in reversed(list(enumerate(instance_axes))):
             function = vmap_over(
-                function, axis - earlier, _GROUP_AXIS if self.devices > 1 else None
+                function, axis - earlier, _INSTANCE_AXIS if self.devices > 1 else None
             )
 
         def total(y: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -79,7 +79,7 @@ class Op:
       self_adjoint: the name of an operand that the op maps linearly and symmetrically to its
         single result. The gradient is then the op itself, and that operand is not kept.
       too_small: given the shape of `x`, whether the reference is faster on a CUDA device too.
-      groups_copy_x: as in `mapping.Mapper`.
+      instances_copy_x: as in `mapping.Mapper`.
       for_shared_x: for a `vmap` that does not map `x`, which would be copied for every slice.
     """
 
@@ -95,13 +95,13 @@ class Op:
         saved: Callable[[Any, Shapes], Results] = lambda config, shapes: {},
         self_adjoint: str | None = None,
         too_small: Callable[[tuple[int, ...]], bool] = lambda shape: False,
-        groups_copy_x: bool = True,
+        instances_copy_x: bool = True,
         for_shared_x: ForSharedX = lambda config, shapes, run: None,
     ) -> None:
         self._name, self._shared, self._reference = name, shared, reference
         self._forward, self._saved, self._self_adjoint = forward, saved, self_adjoint
         self._too_small = too_small
-        primitive = functools.partial(Primitive, shared=shared, groups_copy_x=groups_copy_x)
+        primitive = functools.partial(Primitive, shared=shared, instances_copy_x=instances_copy_x)
         self._outer: Primitive = primitive(
             name,
             results=lambda call, shapes: results(call.config, shapes),

@@ -69,7 +69,7 @@ class Primitive:
       results: the results for given operand shapes.
       reference: the plain-JAX version.
       cuda: the version on a CUDA device, which calls kernels through a `Launcher`.
-      groups_copy_x: as in `mapping.Mapper`.
+      instances_copy_x: as in `mapping.Mapper`.
       for_shared_x: may give a better function for a `vmap` that does not map `x`.
     """
 
@@ -80,10 +80,10 @@ class Primitive:
         results: Callable[[Call, Shapes], Results],
         reference: Callable[[Call, Arrays], Arrays],
         cuda: Callable[[Call, Launcher, Arrays], Arrays],
-        groups_copy_x: bool,
+        instances_copy_x: bool,
         for_shared_x: Callable[[Call, Shapes], mapping.Function | None] = lambda call, shapes: None,
     ) -> None:
-        self._groups_copy_x, self._for_shared_x = groups_copy_x, for_shared_x
+        self._instances_copy_x, self._for_shared_x = instances_copy_x, for_shared_x
         self._shared, self._results = shared, results
         self._reference, self._cuda = reference, cuda
         self._p = core.Primitive(f"seqops_{name}")
@@ -103,7 +103,7 @@ class Primitive:
 
     def reference(self, call: Call, arrays: Arrays) -> Arrays:
         """Computes the results in plain JAX, without binding the primitive."""
-        return self._run(lambda arrays, groups: self._reference(call, arrays), call, arrays, 1)
+        return self._run(lambda arrays, instances: self._reference(call, arrays), call, arrays, 1)
 
     def differentiate_as(self, function: Callable[[Call, Arrays, Arrays], Arrays]) -> None:
         """Makes the primitive's derivative that of `function(call, varied, fixed)`.
@@ -120,12 +120,12 @@ class Primitive:
             }
             fixed = {name: x for name, x in arrays.items() if name not in moving}
             varied = {name: arrays[name] for name in moving}
-            outputs, slopes = jax.jvp(lambda v: function(call, v, fixed), (varied,), (moving,))
+            outputs, derivatives = jax.jvp(lambda v: function(call, v, fixed), (varied,), (moving,))
             order = self._signature(call, arrays).results
             if len(outputs) < len(order):
                 outputs = self(call, arrays)
             return [outputs[name] for name in order], [
-                slopes.get(name, ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()))
+                derivatives.get(name, ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()))
                 for name in order
             ]
 
@@ -139,7 +139,7 @@ class Primitive:
         self, function: Callable[[Arrays, int], Arrays], call: Call, arrays: Arrays, devices: int
     ) -> Arrays:
         signature = self._signature(call, arrays)
-        mapper = mapping.Mapper(function, signature, devices, self._groups_copy_x)
+        mapper = mapping.Mapper(function, signature, devices, self._instances_copy_x)
         return layout.per_device(mapper, layout.align(arrays, signature), signature)
 
     def _abstract_eval(self, *avals: Any, names: Any, call: Call) -> list[Any]:
@@ -192,14 +192,14 @@ class Primitive:
         explicit = any(any(aval.sharding.spec) for aval in ctx.avals_in)
         devices = int(dict(call.overrides).get("as_devices", 1 if explicit else _device_count(ctx)))
 
-        def one_group(arrays: Arrays, groups: int) -> Arrays:
+        def one_instance(arrays: Arrays, instances: int) -> Arrays:
             if on_cuda and not failure and not call.use_reference:
-                launcher = Launcher(devices, groups, call.overrides, call.require_cuda)
+                launcher = Launcher(devices, instances, call.overrides, call.require_cuda)
                 return self._cuda(call, launcher, arrays)
             return self._reference(call, arrays)
 
         def function(*args: jax.Array) -> list[jax.Array]:
-            outputs = self._run(one_group, call, dict(zip(names, args, strict=True)), devices)
+            outputs = self._run(one_instance, call, dict(zip(names, args, strict=True)), devices)
             return [outputs[name] for name in sorted(outputs)]
 
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)

@@ -29,7 +29,7 @@ class _Inputs:
             self.valid = valid if self.valid is None else self.valid & valid
 
     def result(self, rows: jax.Array) -> jax.Array:
-        rows = checks.spoil(self.valid, rows)
+        rows = checks.poison_with_nan(self.valid, rows)
         return rows if self.batch else rows[0]
 
 

@@ -143,9 +143,9 @@ def _results(config: reference.Config, shapes: Shapes) -> Results:
 
 
 def _saved(config: reference.Config, shapes: dict[str, Any]) -> Results:
-    """`cpp/rnn/cells.cuh` says what `gates` and `extra` hold. `seen` is the h that a step read."""
+    """`cpp/rnn/cells.cuh` says what `gates` and `extra` hold. `h_prev` is the h a step read."""
     layer = _Layer(config, shapes)
-    saved = {"gates": layer.sequence(layer.gates), "seen": layer.sequence()}
+    saved = {"gates": layer.sequence(layer.gates), "h_prev": layer.sequence()}
     return saved if config.cell == "rnn" else saved | {"extra": layer.sequence()}
 
 
@@ -165,16 +165,16 @@ def _forward(
         inputs = inputs.at[layer.first_steps()].add(first, unique_indices=True)
 
     wanted = _saved(config, operands) if save else {}
-    y, h, c, gates, seen, extra = launch(
+    y, h, c, gates, h_prev, extra = launch(
         "rnn_forward",
         [inputs, *layer.common_operands(), layer.padded("h0"), layer.padded("c0")],
-        [layer.sequence(), *layer.states(), *map(wanted.get, ("gates", "seen", "extra"))],
+        [layer.sequence(), *layer.states(), *map(wanted.get, ("gates", "h_prev", "extra"))],
         layer.attributes(),
         in_place={0: 3} if save else {},
         workspace=layer.workspace(backward=False),
     )
     results = {"y": y, "h": h, "c": c}
-    saved = {"gates": gates, "seen": seen, "extra": extra}
+    saved = {"gates": gates, "h_prev": h_prev, "extra": extra}
     return (
         {name: layer.trim(value) for name, value in results.items() if value is not None},
         {name: saved[name] for name in wanted},
@@ -207,7 +207,7 @@ def _backward(
             saved["gates"],
             *layer.common_operands(),
             saved.get("extra"),
-            saved["seen"] if gru else None,
+            saved["h_prev"] if gru else None,
             *(layer.padded(name, gradients) for name in ("y", "h", "c")),
         ],
         [layer.sequence(layer.gates), layer.sequence() if gru else None, biases, *layer.states()],
@@ -217,7 +217,7 @@ def _backward(
     )
     products = layer.products(launch)
     hidden_side = functools.partial(
-        products.weight_gradient, saved["seen"], wanted=operands["w_hh"].dtype
+        products.weight_gradient, saved["h_prev"], wanted=operands["w_hh"].dtype
     )
     d_w_hh = layer.by_gate(hidden_side(d_gates))
     d_b_ih = d_b_hh = d_bias.sum(0)
@@ -249,6 +249,6 @@ layer_op = Op(
     saved=_saved,
     # One step is two products and a fusion, and would not repay loading the weights on chip.
     too_small=lambda shape: shape[1] == 1,
-    # The kernels read only its product with each group's weights.
-    groups_copy_x=False,
+    # The kernels read only its product with each instance's weights.
+    instances_copy_x=False,
 )

@@ -31,8 +31,8 @@ def projected_layer(
 
     backwards = (jnp.arange(w_hh.shape[0])[None] == 1) | config.reverse
     if h0 is not None:
-        seen = h0 if resets is None else jnp.where((resets[:, :1] & ~backwards)[..., None], 0, h0)
-        operands["first_input"] = product(seen, w_hh)
+        h_prev = h0 if resets is None else jnp.where((resets[:, :1] & ~backwards)[..., None], 0, h0)
+        operands["first_input"] = product(h_prev, w_hh)
     folded = jnp.matmul(w_proj, w_hh, precision=lax.Precision.HIGHEST)
     out = layer_op(config, implementation, no_kernel_for=None, w_hh=folded, **operands)
     # Zeros are selected again after each product, or their cotangents would reach `w_proj`.

@@ -142,10 +142,12 @@ def run(
             x = dropout(x, rate, layer_key, implementation=implementation)
 
     def final(name: str) -> jax.Array:
-        value = checks.spoil(valid, jnp.concatenate([out[name] for out in finals], axis=1))
+        value = checks.poison_with_nan(
+            valid, jnp.concatenate([out[name] for out in finals], axis=1)
+        )
         value = value.astype(state[name].dtype if state else x.dtype)
         return value.swapaxes(0, 1) if batched else value[0]
 
-    y = checks.spoil(valid, x)
+    y = checks.poison_with_nan(valid, x)
     y = y.swapaxes(0, 1) if swapped else y if batched else y[0]
     return y, {name: final(name) for name in finals[0]}

@@ -7,7 +7,7 @@ namespace {
 constexpr int kRows = 3, kSlices = 2;
 
 struct Sizes {
-  int steps, near, far, taps, padding = 0, stride = 1, dilation = 1, bands = 1;
+  int steps, input, output, taps, padding = 0, stride = 1, dilation = 1, groups = 1;
   bool starts = false;
 };
 
@@ -31,15 +31,15 @@ struct Layer {
          s.stride,
          s.dilation,
          s.padding,
-         s.bands,
-         side(s.steps, s.near),
-         side(steps, s.far)};
+         s.groups,
+         side(s.steps, s.input),
+         side(steps, s.output)};
     if (s.starts) p.starts = buffers.repeated<int32_t>(kRows * steps, {0, 5, -7, INT32_MAX});
-    const int lines = s.taps * s.near / s.bands;
-    forward = {false, buffers.elements(format, lines * s.far), buffers.zeros<float>(s.far),
-               Activation::kSilu, buffers.elements(format, kRows * steps * s.far)};
-    transposed = {true, forward.weights, buffers.zeros<float>(s.near)};
-    sums = {kSlices, buffers.zeros<float>(kSlices * (lines + 1) * s.far)};
+    const int lines = s.taps * s.input / s.groups;
+    forward = {false, buffers.elements(format, lines * s.output), buffers.zeros<float>(s.output),
+               Activation::kSilu, buffers.elements(format, kRows * steps * s.output)};
+    transposed = {true, forward.weights, buffers.zeros<float>(s.input)};
+    sums = {kSlices, buffers.zeros<float>(kSlices * (lines + 1) * s.output)};
   }
 };
 
@@ -70,18 +70,18 @@ void depthwise_layers(Format format) {
                       {90, 6, 6, 20, 3, 2},
                       {300, 72, 72, 33, 30, 1, 2},
                       {80, 8, 8, 9, 11}}) {
-    sizes.bands = sizes.near;
+    sizes.groups = sizes.input;
     Layer layer(format, sizes);
     const Problem& p = layer.p;
-    void* near_gradient = layer.buffers.elements(format, kRows * sizes.steps * sizes.near);
+    void* input_gradient = layer.buffers.elements(format, kRows * sizes.steps * sizes.input);
     Pass plain = layer.forward;
     plain.activation = Activation::kNone, plain.before_activation = nullptr;
     for (const Pass& pass : {layer.forward, plain, layer.transposed})
       run_depthwise(p, pass, nullptr);
-    depthwise_gradients(p, layer.sums, {plain, near_gradient}, nullptr);
+    depthwise_gradients(p, layer.sums, {plain, input_gradient}, nullptr);
     depthwise_gradients(p, layer.sums, {}, nullptr);
-    if (p.stride == 1 && p.taps <= 4 && sizes.near % 4 == 0)
-      depthwise_gradients(p, layer.sums, {layer.forward, near_gradient}, nullptr);
+    if (p.stride == 1 && p.taps <= 4 && sizes.input % 4 == 0)
+      depthwise_gradients(p, layer.sums, {layer.forward, input_gradient}, nullptr);
   }
 }
 
@@ -92,8 +92,8 @@ void few_channel_layers(Format format) {
                                {90, 2, 24, wide + 1, 4, 2, 3, 1, starts}}) {
       const Layer layer(format, sizes);
       run_shallow(layer.p, layer.forward, nullptr);
-      run_windows(layer.p, layer.forward, nullptr);
-      run_windows(layer.p, layer.transposed, nullptr);
+      run_im2col(layer.p, layer.forward, nullptr);
+      run_im2col(layer.p, layer.transposed, nullptr);
     }
   }
 }

@@ -5,13 +5,13 @@
 namespace seqops::dropout {
 
 void masks(Format format) {
-  constexpr int kGroups = 2, kRows = 3;
+  constexpr int kInstances = 2, kRows = 3;
   for (const int columns : {33, 2048}) {
     Buffers buffers;
-    const int size = kGroups * kRows * columns;
-    run({format, kGroups, kRows, columns, buffers.elements(format, size),
-         buffers.zeros<uint32_t>(kGroups * kRows), buffers.zeros<uint32_t>(kGroups * 2),
-         buffers.zeros<uint32_t>(kGroups), buffers.zeros<float>(kGroups),
+    const int size = kInstances * kRows * columns;
+    run({format, kInstances, kRows, columns, buffers.elements(format, size),
+         buffers.zeros<uint32_t>(kInstances * kRows), buffers.zeros<uint32_t>(kInstances * 2),
+         buffers.zeros<uint32_t>(kInstances), buffers.zeros<float>(kInstances),
          buffers.elements(format, size)},
         nullptr);
   }
