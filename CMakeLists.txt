@@ -51,7 +51,7 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*/*.cc cpp/*/*.cu)
+file(GLOB SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*/*.cc cpp/*/*.cu cpp/*/*/*.cc cpp/*/*/*.cu)
 # The recurrent kernels take longest. Started first, they leave the short files to fill idle cores.
 file(GLOB LONGEST cpp/rnn/*.cu)
 list(PREPEND SOURCES ${LONGEST})
@@ -84,7 +84,7 @@ foreach(folder tests/sanitize benchmarks/planner)
   cmake_path(GET folder FILENAME program)
   file(GLOB own_sources ${folder}/*.cc ${folder}/*.cu)
   add_executable(${program} EXCLUDE_FROM_ALL ${own_sources}
-    "$<FILTER:$<TARGET_OBJECTS:_kernels>,EXCLUDE,(ffi|module|bindings)[.]cc>")
+    "$<FILTER:$<TARGET_OBJECTS:_kernels>,EXCLUDE,(handlers|module|bindings)[.]cc>")
   target_include_directories(${program} PRIVATE cpp ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(${program} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   set_target_properties(${program} PROPERTIES LINKER_LANGUAGE CUDA)

@@ -27,9 +27,9 @@ sanitize: build/tools/ready
 planner: build/tools/ready
 	$(call program,planner,build/programs,OFF)
 	rm -f build/planner.samples
-	build/programs/planner build/planner.samples cpp/rnn/estimate.h > build/estimate.h
+	build/programs/planner build/planner.samples cpp/rnn/planner/estimate.h > build/estimate.h
 	$(BIN)/pip install -q --group lint
-	$(BIN)/clang-format build/estimate.h > cpp/rnn/estimate.h
+	$(BIN)/clang-format build/estimate.h > cpp/rnn/planner/estimate.h
 
 benchmark:
 	$(MAKE) install EXTRAS=examples CUDA=ON MORE="--group benchmarks $(MORE)"

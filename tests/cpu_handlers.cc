@@ -8,7 +8,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 
 // For a and b [*leading, B, N] and each group's w [N]: y = a * w, and unless it is absent,
-// sum = a * b summed over B. It joins parts as cpp/common/call.h does.
+// sum = a * b summed over B. It joins parts as cpp/host/call.h does.
 static ffi::Error scale(Floats a, Floats b, Floats w, ffi::Result<Floats> y,
                         ffi::Result<ffi::AnyBuffer> sum, ffi::Dictionary attributes) {
   const int group_axes =

@@ -1,7 +1,7 @@
 // The times of plans, and the costs that explain them.
 #pragma once
 
-#include "rnn/estimate.h"
+#include "rnn/planner/estimate.h"
 
 namespace seqops::rnn {
 

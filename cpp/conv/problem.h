@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "common/launch.h"
+#include "host/launch.h"
 
 namespace seqops::conv {
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "common/launch.h"
+#include "host/launch.h"
 
 namespace seqops::ctc {
 

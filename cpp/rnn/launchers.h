@@ -1,7 +1,7 @@
 // The entry points of the recurrent kernels.
 #pragma once
 
-#include "rnn/plan.h"
+#include "rnn/planner/plan.h"
 
 namespace seqops::rnn {
 

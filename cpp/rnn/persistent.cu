@@ -1,9 +1,9 @@
 // Launches the persistent kernels, and measures what they can have of a device.
 #include <map>
 
-#include "common/math.cuh"
+#include "device/math.cuh"
+#include "rnn/kernels/pack_weights.cuh"
 #include "rnn/launchers.h"
-#include "rnn/persistent_weights.cuh"
 
 namespace seqops::rnn {
 namespace {

@@ -2,7 +2,7 @@
 // for clusters have one too, as their PTX must be newer than that of the others.
 #pragma once
 
-#include "rnn/plan.h"
+#include "rnn/planner/plan.h"
 
 namespace seqops::rnn {
 

@@ -1,4 +1,4 @@
-#include "rnn/persistent_kernel.cuh"
+#include "rnn/kernels/persistent.cuh"
 
 namespace seqops::rnn {
 template PersistentKernel persistent_kernel<Bfloat16Math, Scope::kBlock>(bool);

@@ -7,7 +7,7 @@
 
 #include <string_view>
 
-#include "common/launch.h"
+#include "host/launch.h"
 
 namespace seqops::rnn {
 

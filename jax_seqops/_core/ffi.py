@@ -5,7 +5,7 @@ On one device, a handler sees every buffer as `[G, 1, ...]`: G instances, which 
 XLA's partitioner can shard a custom call along leading axes that all its buffers have. So where it
 may spread the call over devices, buffers are `[*instances, *parts, ...]`, and the parts cut up the
 batch. How many of them a device gets is not known here, and the handler joins those that it does.
-`cpp/common/call.h` is the other side.
+`cpp/host/call.h` is the other side.
 """
 
 import dataclasses

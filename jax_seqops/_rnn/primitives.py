@@ -143,7 +143,7 @@ def _results(config: reference.Config, shapes: Shapes) -> Results:
 
 
 def _saved(config: reference.Config, shapes: dict[str, Any]) -> Results:
-    """`cpp/rnn/cells.cuh` says what `gates` and `extra` hold. `h_prev` is the h a step read."""
+    """`cpp/rnn/kernels/cells.cuh` says what `gates` and `extra` hold. `h_prev` is the h a step read."""
     layer = _Layer(config, shapes)
     saved = {"gates": layer.sequence(layer.gates), "h_prev": layer.sequence()}
     return saved if config.cell == "rnn" else saved | {"extra": layer.sequence()}

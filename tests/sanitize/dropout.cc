@@ -1,5 +1,4 @@
-#include "dropout/dropout.h"
-
+#include "dropout/problem.h"
 #include "parts.h"
 
 namespace seqops::dropout {

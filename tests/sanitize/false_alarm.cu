@@ -3,7 +3,7 @@
 // It has the pattern of the persistent recurrence: some warps serve several clients in turn, each
 // through barriers of its own. Every write has a barrier with all its readers on either side. The
 // reports go away with one client.
-#include "common/ptx.cuh"
+#include "device/ptx.cuh"
 #include "parts.h"
 
 namespace seqops {

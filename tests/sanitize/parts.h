@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/launch.h"
+#include "host/launch.h"
 
 namespace seqops {
 

@@ -5,7 +5,7 @@
 
 #include "parts.h"
 #include "rnn/launchers.h"
-#include "rnn/streamed_plan.h"
+#include "rnn/planner/streamed_plan.h"
 
 namespace seqops::rnn {
 namespace {

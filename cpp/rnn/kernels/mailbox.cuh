@@ -1,0 +1,88 @@
+// How the blocks of a grid pass data through L2 in one trip, with no flag or fence to wait for.
+//
+// Data moves in atomic packets of 16 bytes. A packet's first element gives up its lowest bit for
+// a tag, which flips each time that a mailbox is used again. A reader polls until it sees the tag
+// of its round. Mailboxes start as zeros, and each serves every other round.
+#pragma once
+
+#include "device/math.cuh"
+
+namespace seqops::rnn::mailbox {
+
+__device__ inline uint32_t tag_of(int round) { return ~round >> 1 & 1; }
+
+// Rounds `x` so that as an Element it has no need of its lowest bit.
+template <class Element>
+__device__ inline float spare_a_bit(float x) {
+  if constexpr (sizeof(Element) == 4) return x;
+  constexpr int kKept = std::is_same_v<Element, __half> ? 9 : 6;
+  const float raised =
+      fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000u), 0.5f / (1 << kKept), x);
+  return __uint_as_float(__float_as_uint(raised) & ~0u << (23 - kKept));
+}
+
+template <class Packet>
+__device__ inline void post(char* to, Packet packet, int round) {
+  packet.words[0] = packet.words[0] & ~1u | tag_of(round);
+  ptx::st_relaxed_b128(to, packet.words);
+}
+
+// Waits for the first `count` of `packets`, which lie `stride` apart. They keep their tags, and the
+// others become zeros with a tag.
+template <class Packet, int kMost>
+__device__ inline void collect(Packet (&packets)[kMost], const char* from, int stride, int count,
+                               int round) {
+  const uint32_t tag = tag_of(round);
+#pragma unroll
+  for (int i = 0; i < kMost; ++i) packets[i] = {{tag ^ (i < count)}};
+  uint32_t missing;
+  do {
+    missing = 0;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if ((packets[i].words[0] ^ tag) & 1)
+        ptx::ld_relaxed_b128(packets[i].words, from + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;
+  } while (missing & 1);
+}
+
+// The same by way of shared memory, where the packets lie `stride` apart too. It takes a little
+// longer, but needs no registers, so any number can be on their way at once. It relies on the
+// hardware copying an aligned packet as one, which PTX promises only for `collect`'s loads.
+struct Delivery {
+  uint32_t to;
+  const char* from;
+  int stride, count;
+
+  __device__ void start() const {
+    each([&](int at) { ptx::cp_async(to + at, from + at); });
+    ptx::cp_async_commit_group();
+  }
+
+  // `followed` says that one more delivery has started since.
+  __device__ void finish(int round, bool followed) const {
+    followed ? ptx::cp_async_wait_group<1>() : ptx::cp_async_wait_group<0>();
+    while (true) {
+      uint32_t missing = 0;
+      each([&](int at) { missing |= ptx::load_shared<uint32_t>(to + at) ^ tag_of(round); });
+      if (!(missing & 1)) return;
+      start();
+      ptx::cp_async_wait_group<0>();
+    }
+  }
+
+  template <class Function>
+  __device__ void each(Function function) const {
+#pragma unroll 1
+    for (int first = 0; first < count; first += 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (first + i < count) function((first + i) * stride);
+      }
+    }
+  }
+};
+
+}  // namespace seqops::rnn::mailbox

@@ -1,0 +1,214 @@
+#include "rnn/planner/plan.h"
+
+#include <algorithm>
+
+#include "rnn/planner/estimate.h"
+#include "rnn/planner/streamed_plan.h"
+
+namespace seqops::rnn {
+namespace {
+
+bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
+
+// Fills in how the GEMM warps share the work. False if `plan.held` cannot take it.
+bool divide_gemm(Plan& plan, const Shape& shape) {
+  const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
+  const int k = ceil_div((shape.backward ? own : all) * element_bytes(shape.format), kChunkBytes);
+  const Holding& held = plan.held;
+  plan.m = shape.backward ? all : own;
+  // In a grid each warp fetches its own split of h, so no two should share one.
+  const bool alone = plan.scope == Scope::kGrid && !shape.backward;
+  const int stacks = ceil_div(plan.m, 16 * held.stack);
+  plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxGemmWarps / plan.splits));
+  plan.chunks = std::max(held.chunks, ceil_div(k, plan.splits));
+  plan.gemm_warps = ceil_div(stacks, plan.passes) * plan.splits;
+  const bool wasteful = plan.passes > stacks || 3 * plan.splits * plan.chunks > 4 * k;
+  return !wasteful && held.spills == (plan.spilled_slots() > 0);
+}
+
+// Fills in where everything lies. False if it does not fit.
+bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t workspace_bytes) {
+  const bool grid = plan.scope == Scope::kGrid;
+  const int own_bytes = plan.units * element_bytes(shape.format);
+  const int k_bytes = plan.splits * plan.chunks * kChunkBytes;
+  plan.piece_bytes = std::min(own_bytes & -own_bytes, kChunkBytes);
+  // The odd strides put neighbouring rows in different banks.
+  if (shape.backward) {
+    plan.operand_stride = k_bytes | kChunkBytes;
+    plan.operand_bytes = plan.rows * plan.operand_stride;
+    plan.sums_stride = plan.rows * own_bytes;
+    // A cluster's cells add up their sources in fours. Those left over stay zero.
+    const int sources = round_up(plan.blocks * plan.splits, plan.scope == Scope::kCluster ? 4 : 1);
+    if (!grid && sources > kMaxCluster) return false;
+    plan.sums_bytes = sources * plan.sums_stride;
+  } else {
+    plan.operand_bytes = kTileRows * k_bytes;
+    plan.sums_stride = round_up(plan.m * 4, 128) + 32;
+    plan.sums_bytes = plan.splits * plan.rows * plan.sums_stride;
+  }
+  const int operands = grid && !shape.backward ? 2 : 2 * plan.tiles;
+  const bool direct = grid && shape.backward && !stages_sums(plan.units_per_thread);
+  const int sums = direct ? 0 : plan.tiles << doubles_sums(plan.scope, shape.backward);
+  const int64_t slot_bytes = plan.gemm_warps * plan.held.stack * kChunkWeightBytes;
+  plan.sums_start = round_up(kBarrierBytes + operands * plan.operand_bytes, 128);
+  plan.spilled_start = round_up(plan.sums_start + sums * plan.sums_bytes, 128);
+  const int64_t shared = plan.spilled_start + plan.spilled_slots() * slot_bytes;
+  if (shared > device.shared_bytes) return false;
+  plan.shared_bytes = int(shared);
+
+  plan.weight_bytes = slot_bytes * shape.layers() * plan.blocks * plan.passes * plan.chunks;
+  plan.workspace_bytes = plan.weight_bytes;
+  if (grid) {
+    plan.mailbox_bytes = shape.backward ? plan.blocks * plan.sums_bytes : plan.operand_bytes;
+    const int64_t groups =
+        std::min<int64_t>(plan.groups_at_once, int64_t(plan.groups_per_layer) * shape.layers());
+    plan.workspace_bytes += groups * plan.tiles * 2 * plan.mailbox_bytes;
+  }
+  return plan.workspace_bytes <= workspace_bytes;
+}
+
+class Search {
+ public:
+  Search(const Shape& shape, const Device& device, int64_t workspace_bytes, const Overrides& fixed)
+      : shape_(shape), device_(device), workspace_bytes_(workspace_bytes), fixed_(fixed) {}
+
+  std::vector<Plan> run() {
+    for (int units = 8; units <= std::min(round_up(shape_.units, 8), 1024); units += 8) {
+      Plan plan{};
+      plan.units = units, plan.blocks = ceil_div(shape_.units, units);
+      plan.per_unit = UINT32_MAX / units + 1;
+      const bool tight = round_up(ceil_div(shape_.units, plan.blocks), 8) == units;
+      if (!tight) continue;
+      if (plan.blocks == 1) try_scope(plan, Scope::kBlock, device_.multiprocessors);
+      if (plan.blocks > 1 && plan.blocks <= kMaxCluster) {
+        try_scope(plan, Scope::kCluster, device_.clusters[plan.blocks]);
+      }
+      if (plan.blocks > 1) try_scope(plan, Scope::kGrid, device_.multiprocessors / plan.blocks);
+    }
+    return found_;
+  }
+
+ private:
+  void try_scope(Plan plan, Scope scope, int groups_at_once) {
+    if (groups_at_once == 0) return;
+    if (!fixed_.scope.empty() && fixed_.scope != kScopeNames[int(scope)]) return;
+    plan.scope = scope, plan.groups_at_once = groups_at_once;
+    for (plan.tiles = 1; plan.tiles <= std::min(kMaxTiles, shape_.rows); ++plan.tiles) {
+      int64_t fewest_waves = INT64_MAX;
+      for (plan.rows = 1; plan.rows <= kTileRows; ++plan.rows) {
+        plan.groups_per_layer = ceil_div(shape_.rows, plan.tiles * plan.rows);
+        // More rows make a step slower, so they must save a wave.
+        const int64_t waves =
+            ceil_div(int64_t(plan.groups_per_layer) * shape_.layers(), groups_at_once);
+        if (waves < fewest_waves) try_units_per_thread(plan);
+        fewest_waves = std::min(fewest_waves, waves);
+      }
+    }
+  }
+
+  void try_units_per_thread(Plan plan) {
+    for (plan.units_per_thread = 1; plan.units_per_thread <= std::min(4, shape_.units);
+         plan.units_per_thread *= 2) {
+      plan.tile_threads = round_up(plan.rows * plan.units / plan.units_per_thread, 32);
+      if (plan.tiles * plan.tile_threads > device_.cell_threads) continue;
+      if (allows(fixed_.units_per_thread, plan.units_per_thread)) try_gemms(plan);
+    }
+  }
+
+  void try_gemms(Plan plan) {
+    for (plan.holding = 0; plan.holding < kHoldingCount; ++plan.holding) {
+      plan.held = kHoldings[plan.holding];
+      if (!allows(fixed_.holding, plan.holding + 1)) continue;
+      if (!is_compiled(plan.held, plan.scope, shape_.backward, element_bytes(shape_.format)))
+        continue;
+      for (plan.splits = 1; plan.splits <= kMaxGemmWarps; plan.splits *= 2) {
+        if (!divide_gemm(plan, shape_)) continue;
+        if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
+        plan.cycles = estimate_cycles(plan, shape_);
+        found_.push_back(plan);
+      }
+    }
+  }
+
+  const Shape& shape_;
+  const Device& device_;
+  const int64_t workspace_bytes_;
+  const Overrides& fixed_;
+  std::vector<Plan> found_;
+};
+
+}  // namespace
+
+std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                            const Overrides& overrides) {
+  return Search(shape, device, workspace_bytes, overrides).run();
+}
+
+Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                 const Overrides& overrides) {
+  const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
+  Plan plan{.scope = Scope::kStreamed, .cycles = estimate_streamed_cycles(shape, device)};
+  plan.workspace_bytes = StreamedPlan(shape, device).workspace_bytes;
+  const bool may_stream =
+      overrides.scope.empty() && shape.units % 8 == 0 && plan.workspace_bytes <= workspace_bytes;
+  for (const Plan& other : plans) {
+    if ((plan.scope == Scope::kStreamed && !may_stream) || other.cycles < plan.cycles) plan = other;
+  }
+  if (!overrides.scope.empty() && overrides.scope != kScopeNames[int(plan.scope)]) {
+    throw std::runtime_error("this layer does not fit the scope " + std::string(overrides.scope));
+  }
+  return plan;
+}
+
+int instances_at_once(const Shape& shape, const Device& device, int64_t workspace_bytes,
+                      const Overrides& overrides) {
+  const int64_t full = full_workspace_bytes(shape);
+  if (shape.instances == 1 || workspace_bytes >= full) return shape.instances;
+  const int64_t per_instance =
+      ceil_div(choose_plan(shape, device, full, overrides).workspace_bytes, shape.instances);
+  const int64_t most = std::max<int64_t>(workspace_bytes / per_instance, 1);
+  return ceil_div(shape.instances, ceil_div(int64_t(shape.instances), most));
+}
+
+std::array<WorkspaceTerm, 4> workspace_terms(int gates, int units, int directions,
+                                             int element_bytes, bool backward) {
+  constexpr int64_t kMostBlocks = 160, kMostPersistentBytes = kMostBlocks * 352 * 1024;
+  // The weights, packed for a persistent kernel or in whole tiles for the streamed one.
+  const int64_t padded = units + 64, tiled = round_up(units, kStreamedTile);
+  const int64_t packed = 3 * gates * padded * padded * element_bytes / 2 + 128 * 1024;
+  const int64_t column_tiles = tiled / kStreamedTile;
+  const int64_t counters = (1 + column_tiles) * StreamedPlan::kCounterBytes;
+  const int64_t weights =
+      std::max(gates * tiled * tiled * element_bytes, std::min(packed, kMostPersistentBytes));
+
+  // Streamed: two copies of a row's operand, its share of the counters, and backward its sums.
+  // Those have more splits only while each split of each tile can have a block of its own.
+  const int64_t row_bytes = int64_t(units) * element_bytes;
+  const int64_t streamed = 2 * round_up((backward ? gates : 1) * row_bytes, kLineBytes) +
+                           ceil_div(counters, kStreamedTile) + backward * row_bytes;
+  const int64_t splits = backward * (kMaxStreamedSplits - 1) * row_bytes;
+  const int64_t split_rows =
+      ceil_div(kMostBlocks * kStreamedTile, (kMaxStreamedSplits - 1) * column_tiles * directions);
+  // The narrowest rows would fill a fraction of a line. A block always has room for their weights.
+  const int64_t streamed_rows = units < 16 ? 1 << 15 : INT32_MAX;
+
+  // Grid: two mailboxes for each block that a row's block group can have.
+  const int64_t group = std::min<int64_t>(ceil_div(units, 8), kMostBlocks);
+  const int64_t grid_rows = ceil_div(kMostBlocks * 4 * kTileRows, group * directions);
+  return {{{directions * (weights + counters), 1},
+           {directions * streamed, streamed_rows},
+           {directions * splits, split_rows},
+           {directions * group * 2 * padded * element_bytes, grid_rows}}};
+}
+
+int64_t full_workspace_bytes(const Shape& shape) {
+  int64_t total = 0;
+  for (const auto [bytes, most_rows] :
+       workspace_terms(shape.gates(), shape.units, shape.directions, element_bytes(shape.format),
+                       shape.backward)) {
+    total += bytes * std::min<int64_t>(shape.rows, most_rows);
+  }
+  return shape.instances * total;
+}
+
+}  // namespace seqops::rnn
