@@ -2,7 +2,11 @@
 PYTHON ?= python3
 # More for pip to install, such as MORE="--group frameworks" or MORE="jax==0.11.2".
 MORE ?=
+CUDA ?= ON
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# CUDA 13 needs driver 580, and a card from Turing on.
+CUDA_MAJOR ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+  2>/dev/null | awk -F, '$$1 + 0 < 580 || $$2 + 0 < 7.5 { old = 1 } END { print old ? 12 : 13 }')
 BIN := .venv/bin
 
 .PHONY: demo test stress sanitize planner benchmark lint install
@@ -12,27 +16,24 @@ demo:
 	$(BIN)/python examples/recognise.py $(ARGS)
 
 test:
-	$(MAKE) install EXTRAS=test CUDA=ON
+	$(MAKE) install EXTRAS=test
 	$(BIN)/pytest -q -n auto --dist worksteal --maxprocesses 8 $(if $(GPU),--require-gpu) $(ARGS)
 
 stress:
-	$(MAKE) install EXTRAS=test CUDA=ON
+	$(MAKE) install EXTRAS=test
 	$(BIN)/python tests/stress.py $(ARGS)
 
-sanitize: build/tools/ready
-	$(call program,sanitize,build/programs,OFF)
-	$(call program,sanitize,build/racecheck,ON)
-	tests/sanitize/run $(ARGS)
+sanitize: build/programs/sanitize
+	$(WITH_NVRTC) tests/sanitize/run $(ARGS)
 
-planner: build/tools/ready
-	$(call program,planner,build/programs,OFF)
-	rm -f build/planner.samples
-	build/programs/planner build/planner.samples cpp/rnn/planner/estimate.h > build/estimate.h
+planner: build/programs/planner
+	$(WITH_NVRTC) $< time 600 build/planner.samples
+	$< fit build/planner.samples cpp/rnn/planner/estimate.h > build/estimate.h
 	$(BIN)/pip install -q --group lint
 	$(BIN)/clang-format build/estimate.h > cpp/rnn/planner/estimate.h
 
 benchmark:
-	$(MAKE) install EXTRAS=examples CUDA=ON MORE="--group benchmarks $(MORE)"
+	$(MAKE) install EXTRAS=examples MORE="--group benchmarks $(MORE)"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(BIN)/pip
@@ -40,30 +41,36 @@ lint: $(BIN)/pip
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy jax_seqops
-	find cpp tests benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh' \
+	find cpp tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 
-# The kernels are also unpacked into the checkout, which hides the installed package from a Python
+# The extension is also unpacked into the checkout, which hides the installed package from a Python
 # started here.
 install: $(BIN)/pip $(if $(filter ON,$(CUDA)),build/tools/ready)
 	rm -rf build/wheel
 ifeq ($(CUDA),ON)
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" JAX_SEQOPS_CUDA=ON pip wheel -q --no-deps \
-	  --no-build-isolation -C build-dir=build/cmake -w build/wheel .
+	$(WITH_TOOLS) JAX_SEQOPS_CUDA=ON pip wheel -q --no-deps --no-build-isolation \
+	  -C build-dir=build/cmake -w build/wheel .
 	$(BIN)/python -m zipfile -e build/wheel/*.whl build/wheel/files
 	install build/wheel/files/jax_seqops/_kernels*.so jax_seqops/
 else
 	JAX_SEQOPS_CUDA=OFF $(BIN)/pip wheel -q --no-deps -w build/wheel .
 endif
 	$(BIN)/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(BIN)/pip install -q "$$(echo build/wheel/*.whl)[$(EXTRAS)$(if $(GPU),$(COMMA)cuda13)]" $(MORE)
+	$(BIN)/pip install -q "$$(echo build/wheel/*.whl)[$(EXTRAS)$(if $(GPU),$(COMMA)cuda$(CUDA_MAJOR))]" $(MORE)
 
-# Builds the C++ program $(1) in the folder $(2). $(3) says whether it is for racecheck.
-program = export PATH="$(CURDIR)/build/tools/bin:$$PATH" \
-  && cmake -S . -B $(2) -G Ninja -DCMAKE_BUILD_TYPE=Release -DJAX_SEQOPS_FOR_RACECHECK=$(3) \
-    -DPython_EXECUTABLE="$$(command -v python)" -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" \
-  && cmake --build $(2) --target $(1)
+# C++ programs that call the launchers without XLA.
+build/programs/%: FORCE
+	$(MAKE) install EXTRAS=test
+	$(WITH_TOOLS) cmake -S . -B $(@D) -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	  -DPython_EXECUTABLE=$(TOOLS)/python -Dnanobind_DIR="$$($(TOOLS)/python -m nanobind --cmake_dir)"
+	$(WITH_TOOLS) cmake --build $(@D) --target $*
+FORCE:
 
+TOOLS := $(CURDIR)/build/tools/bin
+WITH_TOOLS := PATH="$(TOOLS):$$PATH"
+WITH_NVRTC := JAX_SEQOPS_NVRTC="$$($(BIN)/python -c \
+  'from jax_seqops import _kernels; print(_kernels.nvrtc().path)')"
 COMMA := ,
 READ_REQUIREMENTS := import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")

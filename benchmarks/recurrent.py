@@ -133,7 +133,7 @@ class Recurrent:
             options["resets"] = rng.random((self.batch, self.steps)) < 0.02
         if "flax" in self.peers:
             options["state"] = x.swapaxes(0, 1), x.swapaxes(0, 1)
-        with override(rnn_as_ampere=not self.clusters):
+        with override(rnn_scope="" if self.clusters else "grid"):
             return getattr(so, self.cell)(params, x, **options)[0]
 
     def reference(self) -> Callable:

@@ -2,7 +2,10 @@
 
 import ctypes
 import importlib.metadata
+import os
+import pathlib
 import platform
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +14,6 @@ import numpy as np
 
 import jax_seqops as so
 from jax_seqops._core import extension
-
-_LEAST_DRIVER, _LEAST_CAPABILITY = 13_000, 8.0
 
 
 def _version(package: str) -> str | None:
@@ -32,24 +33,43 @@ def _driver() -> int | None:
     return version.value
 
 
-def _fault(
-    driver: int | None, plugin: str | None, capability: float | None, failure: str | None
-) -> str | None:
-    """What keeps this machine's GPU from running the kernels, and how to mend it."""
+def _fault(driver: int | None, plugin: int | None) -> str | None:
+    """Why JAX has no CUDA device, and how to mend it, if this machine has a GPU."""
     if driver is None:
         return None
-    if driver < _LEAST_DRIVER:
-        return f"the NVIDIA driver has CUDA {driver // 1000}, not 13: install driver 580 or later"
-    if capability is None and plugin is None:
-        return 'JAX has no CUDA plugin: run pip install "jax[cuda13]"'
-    if capability is None:
-        return "JAX sees no GPU: check nvidia-smi, CUDA_VISIBLE_DEVICES and JAX_PLATFORMS"
-    if capability < _LEAST_CAPABILITY:
+    major = min(driver // 1000, 13)
+    if major < 12:
+        return f"the NVIDIA driver has CUDA {major}: install driver 525 or later"
+    if plugin is None:
+        return f'JAX has no CUDA plugin: run pip install "jax[cuda{major}]"'
+    if plugin > major:
         return (
-            f"the card has compute capability {capability}, and the kernels need 8.0: "
-            'pass implementation="xla", or reinstall with JAX_SEQOPS_CUDA=OFF'
+            f"JAX's plugin is for CUDA {plugin}, and the driver has {major}: install driver 580 or "
+            f'later, or uninstall jax-cuda{plugin}-plugin and run pip install "jax[cuda{major}]"'
         )
-    return failure
+    return "JAX sees no GPU: check nvidia-smi, CUDA_VISIBLE_DEVICES and JAX_PLATFORMS"
+
+
+def _nvrtc() -> str:
+    try:
+        found = extension.kernels().nvrtc()
+    except RuntimeError:
+        return "none"
+    return f"{found.major}.{found.minor} at {found.path}"
+
+
+def _cache() -> str:
+    advice = "each process will compile its kernels again; set JAX_SEQOPS_CACHE_DIR"
+    if not (name := extension.kernels().cache_folder()):
+        return f"none, so {advice}"
+    folder = pathlib.Path(os.fsdecode(name))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        sizes = [entry.stat().st_size for entry in folder.glob("*.kernel")]
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror}), so {advice}"
+    return f"{folder}, {len(sizes)} kernels in {sum(sizes) / 1e6:.1f} MB"
 
 
 def _ops() -> dict[str, Callable[[jax.Array, Any], jax.Array]]:
@@ -82,17 +102,20 @@ def _check(op: Callable[[jax.Array, Any], jax.Array], implementation: str | None
 
 
 def main() -> int:
-    driver, plugin, failure = _driver(), _version("jax-cuda13-plugin"), extension.load_failure()
-    device = jax.devices()[0]
-    on_cuda = "cuda" in device.client.platform_version.lower()
-    fault = _fault(driver, plugin, float(device.compute_capability) if on_cuda else None, failure)
-    uses_kernels = on_cuda and not fault
+    driver, plugin, loaded = _driver(), extension.plugin_major(), not extension.load_failure()
+    cards = ", ".join(sorted(extension.local_capabilities()))
+    fault = extension.failure() if cards else _fault(driver, plugin)
+    uses_kernels = cards and not fault
     print(f"jax_seqops {_version('jax-seqops') or 'from source'}")
     print(f"jax {jax.__version__}, Python {platform.python_version()}")
-    print(f"CUDA plugin: {plugin or 'none'}")
+    print(f"CUDA plugin: {f'CUDA {plugin}' if plugin else 'none'}")
     print(f"NVIDIA driver: {f'CUDA {driver // 1000}.{driver % 1000 // 10}' if driver else 'none'}")
-    print(f"devices: {jax.device_count()} x {device.device_kind}")
-    print(f"kernels: {'not loaded' if failure else 'loaded'}")
+    print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
+    print(f"compute capability: {cards or 'none'}")
+    print(f"kernels: {'loaded' if loaded else 'not loaded'}")
+    if loaded:
+        print(f"NVRTC: {_nvrtc()}")
+        print(f"kernel cache: {_cache()}")
     print(f"ops run as: {'CUDA kernels' if uses_kernels else 'plain JAX'}")
     if fault:
         print(f"PROBLEM: {fault}")

@@ -1,6 +1,10 @@
 import os
+import pathlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault(
+    "JAX_SEQOPS_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/kernels")
+)
 # Compiling and tuning XLA's own products would take most of the suite's time on a GPU.
 os.environ["XLA_FLAGS"] = (
     f"--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false {os.getenv('XLA_FLAGS', '')}"
@@ -53,7 +57,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def poisoned_results():
     """Results and workspaces start as NaN, so that an unwritten element fails its test."""
-    with overrides.override(poison=True):
+    with overrides.override(poison=True, delays=bool(os.getenv("JAX_SEQOPS_DELAYS"))):
         yield
 
 

@@ -1,4 +1,4 @@
-// CPU handlers that let the tests partition the FFI lowering over host devices.
+// A CPU handler that lets the tests partition the FFI lowering over host devices.
 #include <algorithm>
 #include <cstring>
 
@@ -8,7 +8,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 
 // For a and b [*leading, B, N] and each group's w [N]: y = a * w, and unless it is absent,
-// sum = a * b summed over B. It joins parts as cpp/host/call.h does.
+// sum = a * b summed over B. It joins parts as cpp/host/buffers.h does.
 static ffi::Error scale(Floats a, Floats b, Floats w, ffi::Result<Floats> y,
                         ffi::Result<ffi::AnyBuffer> sum, ffi::Dictionary attributes) {
   const int group_axes =
@@ -26,11 +26,6 @@ static ffi::Error scale(Floats a, Floats b, Floats w, ffi::Result<Floats> y,
   return ffi::Error::Success();
 }
 
-// Stands in for any kernel where only the compiled program is looked at.
-static ffi::Error never_run(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-  return ffi::Error::Internal("this handler computes nothing");
-}
-
 XLA_FFI_DEFINE_HANDLER_SYMBOL(scale_handler, scale,
                               ffi::Ffi::Bind()
                                   .Arg<Floats>()
@@ -39,5 +34,3 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(scale_handler, scale,
                                   .Ret<Floats>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(never_run_handler, never_run,
-                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());

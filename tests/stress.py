@@ -27,6 +27,7 @@ from support import (
 )
 
 import jax_seqops as so
+from jax_seqops._core import extension
 from jax_seqops._core.overrides import override
 
 
@@ -60,6 +61,8 @@ def recurrent(draw, implementation, large):
     scope = draw.one(
         "scope", "", "", *["streamed"] * (hidden > 4), *["grid", "cluster"] * (16 < hidden < 300)
     )
+    if scope == "cluster" and draw.made.get("card") not in (None, "", "b200"):
+        scope = ""  # that card has no clusters, or too small ones
     inputs = hidden if init["skip_input"] else draw.around("inputs", 8, 32)
     format, steps = draw.one("format", *FORMATS), draw.around("steps", 2, 4, 8, 12)
     masks = draw.one("masks", False, True)
@@ -203,8 +206,11 @@ OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout, memo
 def run_case(seed, implementation="cuda", large=True):
     """Returns a line for the log."""
     draw, op = Draw(seed), OPS[seed % len(OPS)]
+    # Hopper can run the other cards' code.
+    others = ["a100", "l4", "b200", "rtx5090"] * (extension.local_capabilities() == {"9.0"})
+    draw.made["card"] = card = [*[""] * 9, *others][seed % (9 + len(others))]
     try:
-        with override(poison=True):
+        with override(poison=True, as_card=card):
             op(draw, implementation, large)
     except (AssertionError, RuntimeError, ValueError) as error:
         return f"{seed} FAILED {op.__name__} {draw.made}: {' '.join(str(error).split())[:200]}"

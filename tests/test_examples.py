@@ -1,27 +1,16 @@
-"""The examples and `python -m jax_seqops`, run as a user runs them."""
+"""The examples, run as a user runs them."""
 
 import pathlib
 import re
-import subprocess
-import sys
 import wave
 
 import jax
 import numpy as np
 import pytest
+from processes import run
 from support import assert_equal, handlers_in, lowered_for_cuda
 
-from jax_seqops.__main__ import _fault
-
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
-
-
-def run(*arguments, succeeds=True):
-    done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, cwd=EXAMPLES
-    )
-    assert (done.returncode == 0) == succeeds, done.stderr
-    return done.stdout if succeeds else done.stderr
 
 
 def test_handwriting():
@@ -125,57 +114,3 @@ def test_stream_torch_loads_checkpoints_as_people_save_them(monkeypatch, tmp_pat
         assert_equal(loaded(checkpoint), loaded(state))
     with pytest.raises(ValueError, match=r"has no .*conv\.weight.* among \['net'\]"):
         loaded({"net": state})
-
-
-def test_the_self_check():
-    assert run("-m", "jax_seqops").count(": ok") == 6
-
-
-@pytest.mark.parametrize(
-    "machine, advice",
-    [
-        ((12_040, "0.11.2", None, None), "install driver 580"),
-        ((13_000, None, None, None), r"jax\[cuda13\]"),
-        ((13_000, "0.11.2", None, None), "sees no GPU"),
-        ((13_000, "0.11.2", 7.5, None), "compute capability 7.5"),
-        ((13_000, "0.11.2", 9.0, "did not load"), "did not load"),
-    ],
-)
-def test_the_self_check_says_what_to_do(machine, advice):
-    assert re.search(advice, _fault(*machine))
-
-
-def test_missing_kernels_give_one_warning():
-    code = """
-import sys
-sys.modules["jax_seqops._kernels"] = None
-import jax, jax_seqops as so
-for rate in (0.1, 0.2):
-    traced = jax.jit(lambda x: so.dropout(x, rate, jax.random.key(0))).trace(jax.numpy.ones(8))
-    assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
-jax.jit(lambda x: so.conv1d(x, x[None], implementation="cuda")).trace(jax.numpy.ones((2, 2))).lower(
-    lowering_platforms=("cuda",)
-)
-"""
-    errors = run("-W", "always::RuntimeWarning", "-c", code, succeeds=False)
-    assert errors.count("RuntimeWarning: Running slow plain JAX") == 1
-    assert 'implementation="cuda" cannot run: the CUDA kernels' in errors
-
-
-def test_the_persistent_cache_serves_a_second_process(tmp_path):
-    code = f"""
-import jax, jax_seqops as so
-jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-jax.monitoring.register_event_listener(lambda event, **_: print(event))
-
-def loss(x):
-    x = so.dropout(so.conv1d(x, jax.numpy.ones((2, 4, 4))), 0.5, jax.random.key(0))
-    return so.ctc_loss(so.gru(so.init_rnn(jax.random.key(0), "gru", 4, 8), x)[0], [1, 2])
-
-print(jax.jit(jax.grad(loss))(jax.numpy.ones((6, 4))).sum())
-"""
-    first, second = run("-c", code), run("-c", code)
-    assert "cache_misses" in first and "cache_misses" not in second and "cache_hits" in second
-    assert first.split()[-1] == second.split()[-1]

@@ -14,18 +14,8 @@ from jax_seqops._core import extension
 from jax_seqops._core.overrides import override
 from jax_seqops._rnn.products import Products
 
-HOPPER = {
-    "multiprocessors": 132,
-    "shared_bytes": 232_448,
-    "cell_threads": 256,
-    "clusters": [0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
-}
-AMPERE = {
-    "multiprocessors": 108,
-    "shared_bytes": 166_912,
-    "cell_threads": 128,
-    "clusters": [0] * 17,
-}
+# name: (multiprocessors, shared memory in KB)
+LIMITS = {"h100": (132, 227), "a100": (108, 163), "l4": (58, 99), "rtx5090": (170, 99)}
 # Batches so large that a block serves several tiles: scope, cell, B and H.
 CROWDED = [
     ("block", "lstm", 1101, 24),
@@ -50,27 +40,31 @@ def test_every_scope(scope, cell, format):
         assert_close(infer(), outputs, FORMATS[format][2])
 
 
-def plan(device, hidden, batch=16, backward=False, cell="lstm", format=0, steps=500, **fixed):
-    return extension.kernels().rnn_plan(
-        cell, format, backward, (1, batch, steps, 1, hidden), **device, **fixed
-    )
+def plan(card, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):
+    return extension.kernels().rnn_plan(card, cell, format, backward, batch, hidden, **fixed)
+
+
+def kind_of(found):
+    return "in shared memory" if found["shared_slots"] else min(found["passes"], 3)
 
 
 def variants(scope, backward, format):
     """A small layer for each way that the GEMM warps can hold their weights in `scope`."""
-    # So that it also fits the code for other cards, which has fewer cell threads.
-    device = HOPPER | {"cell_threads": AMPERE["cell_threads"]}
-    for holding in range(1, extension.kernels().rnn_holdings + 1):
-        counts = [2, 4, 1, 2][holding % 3 :]
-        cells = ["lstm", "gru", "rnn", "lstm", "gru"][holding // 3 % 3 :]
-        for units_per_thread, cell, hidden in itertools.product(
-            counts, cells, (16, 56, 88, 120, 184, 248, 376, 504, 632, 1000)
+    kinds = itertools.product(range(1, 5), (1, 2, 3, "in shared memory"))
+    for index, (stack, kind) in enumerate(kinds):
+        counts, cells = (
+            [2, 4, 1, 2][index % 3 :],
+            ["lstm", "gru", "rnn", "lstm", "gru"][index // 3 % 3 :],
+        )
+        splits = [8, 4, 2, 1, 2][(index + stack) % 4 :]
+        for count, split, cell, hidden in itertools.product(
+            counts, splits, cells, (16, 56, 120, 184, 248, 376, 632, 1000)
         ):
-            fixed = {"scope": scope, "holding": holding, "units_per_thread": units_per_thread}
+            fixed = {"scope": scope, "stack": stack, "units_per_thread": count, "splits": split}
             with contextlib.suppress(RuntimeError):
-                plan(device, hidden, 37, backward, cell, format, **fixed)
-                yield cell, hidden, {f"rnn_{name}": value for name, value in fixed.items()}
-                break
+                if kind_of(plan("h100", hidden, 37, backward, cell, format, **fixed)) == kind:
+                    yield cell, hidden, {f"rnn_{name}": value for name, value in fixed.items()}
+                    break
 
 
 @pytest.mark.gpu
@@ -141,18 +135,11 @@ def test_crowded_layers_reach_two_tiles_and_more_in_each_scope(format, backward)
     reached = {
         (
             scope,
-            min(plan(HOPPER, h, b, backward, cell, format, CROWDED_STEPS, scope=scope)["tiles"], 3),
+            min(plan("h100", h, b, backward, cell, format, scope=scope)["tiles"], 3),
         )
         for scope, cell, b, h in CROWDED
     }
     assert reached >= set(itertools.product(["block", "cluster", "grid"], [2, 3]))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("scope", ["grid", "streamed"])
-def test_the_path_of_a_card_without_clusters(scope):
-    with override(rnn_as_ampere=True, rnn_scope=scope):
-        check_layer("cuda", "bfloat16", "lstm", 150, 6, 256, bidirectional=True)
 
 
 @pytest.mark.gpu
@@ -190,24 +177,25 @@ def test_weight_gradient_sums_over_all_positions(batch, steps, directions):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_each_size_finds_its_scope(backward):
-    scopes = [plan(HOPPER, hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 4096)]
+    scopes = [plan("h100", hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 4096)]
     assert scopes == ["block", "cluster", "grid", "streamed"]
-    assert plan(AMPERE, 384, backward=backward)["scope"] == "grid"
+    assert plan("a100", 384, backward=backward)["scope"] == "grid"
 
 
-@pytest.mark.parametrize("device", [HOPPER, AMPERE])
-def test_plans_cover_the_problem_within_the_device(device):
+@pytest.mark.parametrize("card", LIMITS)
+def test_plans_cover_the_problem_within_the_device(card):
+    multiprocessors, shared_kilobytes = LIMITS[card]
     sizes = itertools.product(
         range(8, 1100, 56), (1, 9, 300), (False, True), ("gru", "rnn"), (0, 2)
     )
     for hidden, batch, *rest in sizes:
-        found = plan(device, hidden, batch, *rest)
+        found = plan(card, hidden, batch, *rest)
         if found["scope"] != "streamed":
             assert (
                 (found["blocks"] - 1) * found["units"] < hidden <= found["blocks"] * found["units"]
             )
             assert found["groups_per_layer"] * found["tiles"] * found["rows"] >= batch
-            assert found["shared_bytes"] <= device["shared_bytes"]
-            assert found["blocks"] * found["groups_at_once"] <= device["multiprocessors"]
+            assert found["shared_bytes"] <= 1024 * shared_kilobytes
+            assert found["blocks"] * found["groups_at_once"] <= multiprocessors
         else:
             assert hidden > (384 if batch == 300 else 512)

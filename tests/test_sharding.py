@@ -11,6 +11,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import kernel_lists
 import numpy as np
 import pytest
 from jax.sharding import AxisType
@@ -68,9 +69,8 @@ def cpu_handlers(tmp_path_factory):
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
     subprocess.run(["g++", *flags, HERE / "cpu_handlers.cc", "-o", path], check=True)
     library, scale = ctypes.CDLL(path), extension.kernels().target_name("scale")
-    for name in (scale, *extension.kernels().handlers()):
-        handler = library.scale_handler if name == scale else library.never_run_handler
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    jax.ffi.register_ffi_target(scale, jax.ffi.pycapsule(library.scale_handler), platform="cpu")
+    kernel_lists.register_on_cpu()
     jax.ffi.register_ffi_target_as_batch_partitionable(scale)
 
 

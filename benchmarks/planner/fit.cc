@@ -12,16 +12,18 @@ namespace {
 constexpr int kCosts = sizeof(Costs) / sizeof(float);
 using Values = std::array<float, kCosts>;
 
-float estimate(const Sample& s, const Costs& costs) {
-  return s.plan.scope == Scope::kStreamed ? estimate_streamed_cycles(s.shape, s.device, costs)
-                                          : estimate_cycles(s.plan, s.shape, costs);
+float estimate(const Sample& s, int steps, const Costs& costs) {
+  return s.plan.scope == Scope::kStreamed
+             ? estimate_streamed_cycles(s.shape, s.device, steps, costs)
+             : estimate_cycles(s.plan, s.shape, steps, costs);
 }
 
 template <class Function>
 void each_shape(const std::vector<Sample>& samples, Function function) {
   for (auto first = samples.begin(); first != samples.end();) {
-    const auto last = std::find_if(first, samples.end(),
-                                   [&](const Sample& s) { return s.shape != first->shape; });
+    const auto last = std::find_if(first, samples.end(), [&](const Sample& s) {
+      return s.shape != first->shape || s.steps != first->steps;
+    });
     function(std::span(first, last));
     first = last;
   }
@@ -37,7 +39,7 @@ std::vector<double> errors(const std::vector<Sample>& samples, const Values& val
     const auto weight = [&](const Sample& s) { return best / s.cycles; };
     double shared = 0, total = 0;
     for (const Sample& s : plans) {
-      found.push_back(std::log(estimate(s, costs) / s.cycles));
+      found.push_back(std::log(estimate(s, s.steps, costs) / s.cycles));
       shared += weight(s) * found.back(), total += weight(s);
     }
     double* error = &found[found.size() - plans.size()];
@@ -89,14 +91,14 @@ Costs fit_costs(const std::vector<Sample>& samples) {
 void report_regret(const char* title, const std::vector<Sample>& samples, const Costs& costs) {
   std::vector<float> regrets;
   each_shape(samples, [&](std::span<const Sample> plans) {
-    const Sample chosen =
-        std::ranges::min(plans, {}, [&](const Sample& s) { return estimate(s, costs); });
+    const Sample chosen = std::ranges::min(
+        plans, {}, [&](const Sample& s) { return estimate(s, kPlannedSteps, costs); });
     regrets.push_back(100 *
                       (chosen.cycles / std::ranges::min(plans, {}, &Sample::cycles).cycles - 1));
   });
   std::ranges::sort(regrets);
   std::fprintf(stderr,
-               "%s, over %zu shapes: %.1f%% slower on average, %.1f%% at the 95th percentile, "
+               "%s, over %zu problems: %.1f%% slower on average, %.1f%% at the 95th percentile, "
                "%.1f%% at worst\n",
                title, regrets.size(), std::reduce(regrets.begin(), regrets.end()) / regrets.size(),
                regrets[regrets.size() * 95 / 100], regrets.back());

@@ -1,5 +1,4 @@
-// Fits the planner's costs: `planner SAMPLES HEADER` prints HEADER with new values. Without the
-// file SAMPLES it first times plans on the GPU, and keeps them there.
+// Fits the planner's costs to the times of its plans.
 #include <bit>
 #include <cstdio>
 #include <fstream>
@@ -7,21 +6,39 @@
 
 #include "samples.h"
 
+using namespace seqops;
 using namespace seqops::rnn;
 
 namespace {
 
-constexpr int kShapes = 1200;
+constexpr char kUsage[] =
+    "planner compile SHAPES CARD    fills the kernel cache for `time`, without a GPU\n"
+    "planner time SHAPES SAMPLES    times plans for that many random shapes, into a file\n"
+    "planner fit SAMPLES HEADER     prints the header with the costs that fit those times\n";
 
-std::vector<Sample> samples_at(const char* path) {
+std::vector<Sample> draw(int shapes, const Device& device) {
+  std::vector<Sample> samples;
+  for (int seed = 0; seed < shapes; ++seed)
+    std::ranges::copy(draw_samples(seed, device), std::back_inserter(samples));
+  return samples;
+}
+
+void time_into(const char* path, int shapes) {
+  use_first_device();
+  std::vector<Sample> samples = draw(shapes, current_device());
+  compile_ahead(samples);
+  std::ofstream file(path, std::ios::binary);
+  for (Sample& sample : samples) {
+    sample.cycles = time_cycles(sample);
+    file.write(reinterpret_cast<const char*>(&sample), sizeof sample).flush();
+  }
+}
+
+std::vector<Sample> read_samples(const char* path) {
   std::vector<Sample> samples;
   std::ifstream file(path, std::ios::binary);
   for (Sample s; file.read(reinterpret_cast<char*>(&s), sizeof s);) samples.push_back(s);
-  if (samples.empty()) {
-    samples = time_plans(kShapes);
-    std::ofstream(path, std::ios::binary)
-        .write(reinterpret_cast<const char*>(samples.data()), samples.size() * sizeof(Sample));
-  }
+  if (samples.empty()) throw std::runtime_error(std::string("no samples in ") + path);
   return samples;
 }
 
@@ -46,10 +63,18 @@ void print_with(const Costs& costs, const char* header) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 3) return std::fputs("usage: planner SAMPLES HEADER\n", stderr), 2;
-  const std::vector<Sample> samples = samples_at(arguments[1]);
-  report_regret("Present choices", samples, {});
-  const Costs costs = fit_costs(samples);
-  report_regret("New choices", samples, costs);
-  print_with(costs, arguments[2]);
+  const std::string command = count == 4 ? arguments[1] : "";
+  if (command == "compile") {
+    compile_ahead(draw(std::stoi(arguments[2]), card_named(arguments[3])));
+  } else if (command == "time") {
+    time_into(arguments[3], std::stoi(arguments[2]));
+  } else if (command == "fit") {
+    const std::vector<Sample> samples = read_samples(arguments[2]);
+    report_regret("Present choices", samples, {});
+    const Costs costs = fit_costs(samples);
+    report_regret("New choices", samples, costs);
+    print_with(costs, arguments[3]);
+  } else {
+    return std::fputs(kUsage, stderr), 2;
+  }
 }

@@ -7,13 +7,20 @@ namespace seqops::rnn {
 
 struct Sample {
   Shape shape;
+  int steps;
   Device device;
   Plan plan;
   float cycles;
 };
 
-// Times the likely plans for random shapes. Those of one shape follow each other.
-std::vector<Sample> time_plans(int shapes);
+// The likely plans for the random shape `seed`, each at two lengths and not yet timed. Those of one
+// length follow each other.
+std::vector<Sample> draw_samples(int seed, const Device& device);
+
+// Compiles the samples' kernels into the cache, on all cores. It needs no GPU.
+void compile_ahead(const std::vector<Sample>& samples);
+
+float time_cycles(const Sample& sample);
 
 // Least squares on the logarithms of the times, from the present costs on.
 Costs fit_costs(const std::vector<Sample>& samples);

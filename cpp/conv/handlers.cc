@@ -1,72 +1,80 @@
-// The convolution handlers. jax_seqops/_conv/kernels.py gives their buffers in the same order.
-#include "conv/problem.h"
-#include "host/call.h"
+// The convolution handlers, which jax_seqops/_conv/kernels.py calls.
+#include "conv/launchers.h"
+#include "host/handler.h"
 
 namespace seqops::conv {
 namespace {
 
-// Operands 1 to 3 are always the two sides' lengths and the starts.
-Problem read_problem(const Call& call, const Tensor& input, const Tensor& output) {
-  const auto side = [&](const Tensor& tensor, int lengths) {
-    return Side{tensor.data(), int(tensor.size(1)), int(tensor.size(2)),
-                call.operand(lengths).data<int32_t>()};
-  };
-  return {.format = input.format(call.integer("exact")),
-          .instances = int(input.instances()),
-          .rows = int(input.rows()),
+Side side_of(const Buffer<AnyFloat>& data, const In<int32_t>& lengths) {
+  return {data.data(), int(data.size(1)), int(data.size(2)), lengths.data()};
+}
+
+// `x` is either side.
+Problem problem_of(const Call& call, const In<AnyFloat>& x, Side input, Side output,
+                   const In<int32_t>& starts) {
+  return {.format = x.format(call.integer("exact")),
+          .instances = int(x.instances()),
+          .rows = int(x.rows()),
           .taps = int(call.integer("taps")),
-          .stride = call.has("stride") ? int(call.integer("stride")) : 1,
+          .stride = int(call.integer_or("stride", 1)),
           .dilation = int(call.integer("dilation")),
           .padding = int(call.integer("padding")),
-          .groups = int(call.integer("bands")),
-          .input = side(input, 1),
-          .output = side(output, 2),
-          .starts = call.operand(3).data<int32_t>()};
+          .groups = int(call.integer("bands")),  // as released programs name it
+          .input = input,
+          .output = output,
+          .starts = starts.data()};
 }
 
-Activation activation_named(std::string_view name) {
+Activation activation_of(const Call& call) {
+  const std::string_view name = call.text_or_empty("activation");
   if (name == "relu") return Activation::kRelu;
   if (name == "silu") return Activation::kSilu;
-  return name == "gelu" ? Activation::kGelu : Activation::kNone;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "") return Activation::kNone;
+  throw std::runtime_error("no activation is named " + std::string(name));
 }
 
-template <void (*kRun)(const Problem&, const Pass&, cudaStream_t)>
-void run_pass(const Call& call) {
-  const Pass pass{.transposed = bool(call.integer("transposed")),
-                  .weights = call.operand(4).data(),
-                  .bias = call.operand(5).data<float>(),
-                  .activation = activation_named(call.text("activation")),
-                  .before_activation = call.result(1).data()};
-  const Tensor read = call.operand(0), written = call.result(0);
-  kRun(pass.transposed ? read_problem(call, written, read) : read_problem(call, read, written),
-       pass, call.stream);
+template <void (*kRun)(const Problem&, const Pass&, Stream&)>
+void pass(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths, In<int32_t> output_lengths,
+          In<int32_t> starts, In<AnyFloat> weights, In<float> bias, Out<AnyFloat> y,
+          Out<AnyFloat> before_activation) {
+  const bool transposed = call.integer("transposed");
+  const Buffer<AnyFloat>&read = x, &written = y;
+  kRun(problem_of(call, x, side_of(transposed ? written : read, input_lengths),
+                  side_of(transposed ? read : written, output_lengths), starts),
+       {transposed, weights.data(), bias.data(), activation_of(call), before_activation.data()},
+       call.stream);
 }
 
-WeightSums read_sums(const Call& call) {
-  return {int(call.result(0).size(0)), call.result(0).data<float>()};
+void dense_weights(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths,
+                   In<int32_t> output_lengths, In<int32_t> starts, In<AnyFloat> dy,
+                   Out<float> sums) {
+  dense_weight_sums(
+      problem_of(call, x, side_of(x, input_lengths), side_of(dy, output_lengths), starts),
+      {int(sums.size(0)), sums.data()}, call.stream);
 }
 
-void dense_weights(const Call& call) {
-  dense_weight_sums(read_problem(call, call.operand(0), call.operand(4)), read_sums(call),
-                    call.stream);
-}
-
-void depthwise_weights(const Call& call) {
-  InputGradient input{{.weights = call.operand(5).data()}, call.result(1).data()};
-  if (call.has("activation")) {
-    input.pass.bias = call.operand(6).data<float>();
-    input.pass.activation = activation_named(call.text("activation"));
-  }
-  depthwise_gradients(read_problem(call, call.operand(0), call.operand(4)), read_sums(call), input,
-                      call.stream);
+void depthwise_weights(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths,
+                       In<int32_t> output_lengths, In<int32_t> starts, In<AnyFloat> dy,
+                       In<AnyFloat> weights, std::optional<In<float>> bias, Out<float> sums,
+                       Out<AnyFloat> dx) {
+  const Pass forward{false, weights.data(), bias ? bias->data() : nullptr, activation_of(call)};
+  depthwise_gradients(
+      {problem_of(call, x, side_of(x, input_lengths), side_of(dy, output_lengths), starts),
+       {int(sums.size(0)), sums.data()},
+       {forward, dx.data()}},
+      call.stream);
 }
 
 }  // namespace
-}  // namespace seqops::conv
 
-SEQOPS_DEFINE_HANDLER(seqops_conv_dense, seqops::conv::run_pass<seqops::conv::run_dense>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise, seqops::conv::run_pass<seqops::conv::run_depthwise>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_shallow, seqops::conv::run_pass<seqops::conv::run_shallow>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_windows, seqops::conv::run_pass<seqops::conv::run_im2col>);
-SEQOPS_DEFINE_HANDLER(seqops_conv_dense_weights, seqops::conv::dense_weights);
-SEQOPS_DEFINE_HANDLER(seqops_conv_depthwise_weights, seqops::conv::depthwise_weights);
+Handlers handlers() {
+  return {{"conv_dense", handler_for<pass<run_dense>>()},
+          {"conv_depthwise", handler_for<pass<run_depthwise>>()},
+          {"conv_shallow", handler_for<pass<run_shallow>>()},
+          {"conv_windows", handler_for<pass<run_im2col>>()},
+          {"conv_dense_weights", handler_for<dense_weights>()},
+          {"conv_depthwise_weights", handler_for<depthwise_weights>()}};
+}
+
+}  // namespace seqops::conv

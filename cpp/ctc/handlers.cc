@@ -1,61 +1,57 @@
-// The CTC handlers. jax_seqops/_ctc/primitives.py gives their buffers in the same order.
-#include "ctc/problem.h"
-#include "host/call.h"
+// The CTC handlers, which jax_seqops/_ctc/primitives.py calls.
+#include "ctc/launchers.h"
+#include "host/handler.h"
 
 namespace seqops::ctc {
 namespace {
 
-Problem read_operands(const Call& call) {
-  const Tensor logits = call.operand(0), labels = call.operand(1);
-  Problem p{};
-  p.format = logits.format();
-  p.rows = logits.instances() * logits.rows();
-  p.frames = logits.size(1), p.classes = logits.size(2), p.labels = labels.size(1);
-  p.blank = call.integer("blank");
-  p.apply_softmax = call.integer("apply_softmax");
-  p.logits = logits.data();
-  p.label_values = labels.data<int32_t>();
-  p.frame_counts = call.operand(2).data<int32_t>();
-  p.label_counts = call.operand(3).data<int32_t>();
-  return p;
+Problem problem_of(const Call& call, const In<AnyFloat>& logits, const In<int32_t>& labels,
+                   const In<int32_t>& frame_counts, const In<int32_t>& label_counts) {
+  return {.format = logits.format(),
+          .rows = logits.instances() * logits.rows(),
+          .frames = int(logits.size(1)),
+          .classes = int(logits.size(2)),
+          .labels = int(labels.size(1)),
+          .blank = int(call.integer("blank")),
+          .apply_softmax = bool(call.integer("apply_softmax")),
+          .logits = logits.data(),
+          .label_values = labels.data(),
+          .frame_counts = frame_counts.data(),
+          .label_counts = label_counts.data()};
 }
 
-// The first two results are scratch space for a walk through the lattice.
-Problem read_walk(const Call& call) {
-  Problem p = read_operands(call);
-  p.emissions = call.result(0).data<float>();
-  p.edges = call.result(1).data<float2>();
-  if (p.labels >= kStripPairs && p.rows > 0 && !p.edges) throw std::runtime_error("no CTC edges");
-  return p;
+void forward(const Call& call, In<AnyFloat> logits, In<int32_t> labels, In<int32_t> frame_counts,
+             In<int32_t> label_counts, Out<float> emissions, Out<float2> edges, Out<float> loss,
+             Out<float2> normalisers, Out<float2> alpha, Out<float2> beta, Out<float2> total) {
+  Problem p = problem_of(call, logits, labels, frame_counts, label_counts);
+  p.emissions = emissions.data(), p.edges = edges.data(), p.normalisers = normalisers.data();
+  sum_paths({p, {alpha.data(), beta.data(), total.data()}, loss.data()}, call.stream);
 }
 
-void forward(const Call& call) {
-  Problem p = read_walk(call);
-  p.normalisers = call.result(3).data<float2>();
-  const Tables tables{call.result(4).data<float2>(), call.result(5).data<float2>(),
-                      call.result(6).data<float2>()};
-  gather_emissions(p, call.stream);
-  sum_paths(p, tables, call.result(2).data<float>(), call.stream);
+void backward(const Call& call, In<AnyFloat> logits, In<int32_t> labels, In<int32_t> frame_counts,
+              In<int32_t> label_counts, In<float2> normalisers, In<float2> alpha, In<float2> beta,
+              In<float2> total, In<float> loss_gradient, Out<AnyFloat> gradient) {
+  Problem p = problem_of(call, logits, labels, frame_counts, label_counts);
+  p.normalisers = normalisers.data();
+  logit_gradient(
+      {p, {alpha.data(), beta.data(), total.data()}, loss_gradient.data(), gradient.data()},
+      call.stream);
 }
 
-void backward(const Call& call) {
-  Problem p = read_operands(call);
-  p.normalisers = call.operand(4).data<float2>();
-  const Tables tables{call.operand(5).data<float2>(), call.operand(6).data<float2>(),
-                      call.operand(7).data<float2>()};
-  logit_gradient(p, tables, call.operand(8).data<float>(), call.result(0).data(), call.stream);
-}
-
-void align(const Call& call) {
-  const Problem p = read_walk(call);
-  gather_emissions(p, call.stream);
-  best_path(p, call.result(2).data<uint8_t>(), call.result(3).data<int32_t>(),
-            call.result(4).data<float>(), call.stream);
+void align(const Call& call, In<AnyFloat> logits, In<int32_t> labels, In<int32_t> frame_counts,
+           In<int32_t> label_counts, Out<float> emissions, Out<float2> edges, Out<uint8_t> choices,
+           Out<int32_t> path, Out<float> log_probability) {
+  Problem p = problem_of(call, logits, labels, frame_counts, label_counts);
+  p.emissions = emissions.data(), p.edges = edges.data();
+  best_path({p, choices.data(), path.data(), log_probability.data()}, call.stream);
 }
 
 }  // namespace
-}  // namespace seqops::ctc
 
-SEQOPS_DEFINE_HANDLER(seqops_ctc_forward, seqops::ctc::forward);
-SEQOPS_DEFINE_HANDLER(seqops_ctc_backward, seqops::ctc::backward);
-SEQOPS_DEFINE_HANDLER(seqops_ctc_align, seqops::ctc::align);
+Handlers handlers() {
+  return {{"ctc_forward", handler_for<forward>()},
+          {"ctc_backward", handler_for<backward>()},
+          {"ctc_align", handler_for<align>()}};
+}
+
+}  // namespace seqops::ctc

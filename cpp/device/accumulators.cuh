@@ -3,11 +3,10 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "device/tile_sizes.h"
 #include "device/wgmma.cuh"
 
 namespace seqops {
-
-constexpr int kTileThreads = 256;
 
 // Which of an operand's two axes is consecutive in memory.
 enum class Major { kK, kMN };

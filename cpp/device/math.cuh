@@ -4,16 +4,13 @@
 // counts K in bytes serves them all. `prepare` readies a word of an operand for `mma`.
 #pragma once
 
-#include <cfloat>
-
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
-#include "host/launch.h"
 
 namespace seqops {
 
 struct Bfloat16Math {
-  using Element = __nv_bfloat16;
+  using Element = Bfloat16;
   static constexpr bool kExact = false;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
   __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
@@ -22,7 +19,7 @@ struct Bfloat16Math {
 };
 
 struct Float16Math {
-  using Element = __half;
+  using Element = Float16;
   static constexpr bool kExact = false;
   __device__ static uint32_t prepare(uint32_t word) { return word; }
   __device__ static void mma(float (&acc)[4], const uint4& a, uint32_t b0, uint32_t b1) {
@@ -69,32 +66,17 @@ struct ThreePassMath {
   }
 };
 
-using Float32Math = ThreePassMath<false>;
+template <class Math, int kCount>
+__device__ inline Pack<typename Math::Element, kCount> as_operand(const float (&values)[kCount]) {
+  auto pack = Pack<typename Math::Element, kCount>::of(values);
+#pragma unroll
+  for (auto& word : pack.words) word = Math::prepare(word);
+  return pack;
+}
 
 template <class Math>
 __device__ inline uint4 prepare_fragment(const uint4& f) {
   return {Math::prepare(f.x), Math::prepare(f.y), Math::prepare(f.z), Math::prepare(f.w)};
-}
-
-// Calls `function` with the Math of `format`.
-template <bool kKeepsInfinity = true, class Function>
-auto with_math(Format format, Function function) {
-  switch (format) {
-    case Format::kBfloat16:
-      return function(Bfloat16Math{});
-    case Format::kFloat16:
-      return function(Float16Math{});
-    case Format::kTensorFloat32:
-      return function(TensorFloat32Math{});
-    default:
-      return function(ThreePassMath<kKeepsInfinity>{});
-  }
-}
-
-// Calls `function` with an element of `format`.
-template <class Function>
-auto with_element(Format format, Function function) {
-  return with_math(format, [&]<class Math>(Math) { return function(typename Math::Element{}); });
 }
 
 }  // namespace seqops

@@ -1,15 +1,52 @@
-// A few consecutive elements that move as one access.
+// The 16-bit number types, and a few consecutive elements that move as one access.
+//
+// CUDA's own types would need the toolkit's headers at run time, and longer to compile than most
+// of the kernels.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
-
-#include "host/launch.h"
+#include "device/common.h"
 
 namespace seqops {
+
+// `pair` rounds two floats into one word, and `element` reads either half of a word.
+struct Bfloat16Encoding {
+  __device__ static uint32_t pair(float low, float high) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+  }
+  __device__ static float element(uint32_t word, bool high) {
+    return __uint_as_float(high ? word & 0xffff0000u : word << 16);
+  }
+};
+
+struct Float16Encoding {
+  __device__ static uint32_t pair(float low, float high) {
+    uint32_t word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+  }
+  __device__ static float element(uint32_t word, bool high) {
+    uint16_t halves[2];
+    float value;
+    asm("mov.b32 {%0,%1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(high ? halves[1] : halves[0]));
+    return value;
+  }
+};
+
+template <class Encoding>
+struct Half : Encoding {
+  uint16_t bits;
+
+  Half() = default;
+  // A lone conversion would go through a slower unit.
+  __device__ explicit Half(float value) : bits(Encoding::pair(value, value)) {}
+  __device__ explicit operator float() const { return Encoding::element(bits, false); }
+};
+
+using Bfloat16 = Half<Bfloat16Encoding>;
+using Float16 = Half<Float16Encoding>;
 
 // Holds raw words, so that nothing waits for a load until an element is read.
 template <class T, int kCount>
@@ -28,15 +65,9 @@ struct alignas(access_bytes(sizeof(T) * kCount)) Pack {
       if constexpr (std::is_same_v<T, float>) {
         pack.words[w] = __float_as_uint(values[w]);
       } else if constexpr (sizeof(Word) == 2) {
-        // A lone conversion would go through a slower unit.
-        const float twice[] = {values[w], values[w]};
-        pack.words[w] = Word(Pack<T, 2>::of(twice).words[0]);
-      } else if constexpr (std::is_same_v<T, __half>) {
-        const __half2 pair = __floats2half2_rn(values[2 * w], values[2 * w + 1]);
-        pack.words[w] = reinterpret_cast<const uint32_t&>(pair);
+        pack.words[w] = T(values[w]).bits;
       } else {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * w], values[2 * w + 1]);
-        pack.words[w] = reinterpret_cast<const uint32_t&>(pair);
+        pack.words[w] = T::pair(values[2 * w], values[2 * w + 1]);
       }
     }
     return pack;
@@ -46,12 +77,9 @@ struct alignas(access_bytes(sizeof(T) * kCount)) Pack {
     if constexpr (std::is_same_v<T, float>) {
       return __uint_as_float(words[i]);
     } else if constexpr (sizeof(Word) == 2) {
-      return float(reinterpret_cast<const T&>(words[i]));
-    } else if constexpr (std::is_same_v<T, __half>) {
-      const __half2 pair = reinterpret_cast<const __half2&>(words[i / 2]);
-      return i % 2 ? __high2float(pair) : __low2float(pair);
+      return T::element(words[i], false);
     } else {
-      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+      return T::element(words[i / 2], i % 2);
     }
   }
 
@@ -61,9 +89,9 @@ struct alignas(access_bytes(sizeof(T) * kCount)) Pack {
   }
 };
 
-// Elements in the widest access, 16 bytes.
+// Elements in the widest access.
 template <class T>
-constexpr int kWide = 16 / sizeof(T);
+constexpr int kWide = kVectorBytes / sizeof(T);
 
 template <class T>
 using WidePack = Pack<T, kWide<T>>;

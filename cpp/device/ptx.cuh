@@ -1,15 +1,15 @@
 // Named wrappers for the PTX that the kernels use. Shared-memory addresses are 32-bit.
 #pragma once
 
-#include <cstdint>
+#include "device/common.h"
 
-// Clusters, and barriers that count bytes, came with Hopper. Launchers never take those paths on
-// older cards, where the wrappers compile to nothing.
-#if __CUDA_ARCH__ >= 900
-#define SEQOPS_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
-#else
-#define SEQOPS_HOPPER_ASM(...)
-#endif
+namespace seqops {
+
+// The card whose code this is. Tests run other cards' code on Hopper, so no kernel may look at
+// __CUDA_ARCH__.
+constexpr Architecture kArchitecture{SEQOPS_ARCHITECTURE};
+
+}  // namespace seqops
 
 namespace seqops::ptx {
 
@@ -168,10 +168,10 @@ __device__ inline uint4 ldmatrix_trans(uint32_t address) {
   return m;
 }
 
-// Follows each wait and hand-over. In a build with delays, one call in eight sleeps for up to
+// Follows each wait and hand-over. With delays switched on, one call in eight sleeps for up to
 // 16 µs, many times a step of a recurrence, so that whatever is ordered only by luck goes wrong.
 __device__ inline void random_delay() {
-#ifdef SEQOPS_WITH_DELAYS
+#if SEQOPS_WITH_DELAYS
   const uint32_t noise = uint32_t(clock()) * 0x9e3779b1u;
   __nanosleep(noise >> 29 ? 0 : noise >> 15);
 #endif
@@ -225,9 +225,9 @@ __device__ inline void bar_sync(int id, int threads) {
   random_delay();
 }
 
-// racecheck does not know that an arrival orders memory, so a build for it waits there too.
+// racecheck does not know that an arrival orders memory, so code for it waits there too.
 __device__ inline void bar_arrive(int id, int threads) {
-#ifdef SEQOPS_FOR_RACECHECK
+#if SEQOPS_FOR_RACECHECK
   bar_sync(id, threads);
 #else
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -256,7 +256,7 @@ __device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
   random_delay();
 }
 
-// mbarriers in shared memory. A phase ends after a set number of arrivals, and on Hopper also
+// mbarriers in shared memory. A phase ends after a set number of arrivals, and from Hopper on also
 // waits for any bytes that were announced.
 
 __device__ inline void mbarrier_init(uint32_t barrier, int arrivals) {
@@ -269,73 +269,91 @@ __device__ inline void mbarrier_arrive(uint32_t barrier) {
 }
 
 __device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
-  SEQOPS_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-                    "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
-#if __CUDA_ARCH__ >= 900
-#define SEQOPS_WAIT "try_wait"
-#else
-#define SEQOPS_WAIT "test_wait"
-#endif
+#define SEQOPS_SPIN(test, then)                               \
+  asm volatile("{ .reg .pred done; again: mbarrier." test     \
+               ".shared.b64 done, [%0], %1;"                  \
+               " @!done bra again; " then "}" ::"r"(barrier), \
+               "r"(parity)                                    \
+               : "memory")
+
 __device__ inline void mbarrier_wait(uint32_t barrier, int parity) {
-  asm volatile("{ .reg .pred done; again: mbarrier." SEQOPS_WAIT
-               ".parity.shared.b64 done, [%0], %1;"
-               " @!done bra again; }" ::"r"(barrier),
-               "r"(parity)
-               : "memory");
+  if constexpr (kArchitecture.number >= 90) {
+    SEQOPS_SPIN("try_wait.parity", "");
+  } else {
+    SEQOPS_SPIN("test_wait.parity", "");
+  }
   random_delay();
 }
-#undef SEQOPS_WAIT
 
-// A whole warp starts copying `bytes` to shared memory: by TMA on Hopper, and elsewhere by
-// cp.async. That counts as kBulkArrivals on `barrier`. Between `await_counter` and a copy of what
-// it waited for comes `fence_proxy_async_global`.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kBulkArrivals = 1;
-__device__ inline void fence_proxy_async_global() {
-  asm volatile("fence.proxy.async.global;" ::: "memory");
-}
-__device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
-  if (threadIdx.x % 32 == 0) {
-    mbarrier_arrive_expect_tx(barrier, bytes);
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(to),
-        "l"(from), "r"(bytes), "r"(barrier)
-        : "memory");
+// The same for shared memory that other blocks of the cluster wrote. A plain acquire at that scope
+// also invalidates L1. From PTX 8.6 on, a fence can be limited to shared memory, which is free.
+__device__ inline void mbarrier_wait_cluster(uint32_t barrier, int parity) {
+  if constexpr (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208) {
+    SEQOPS_SPIN("try_wait.parity.relaxed.cluster",
+                "fence.acquire.sync_restrict::shared::cluster.cluster;");
+  } else {
+    SEQOPS_SPIN("try_wait.parity.acquire.cluster", "");
   }
-  __syncwarp();
+  random_delay();
 }
-#else
-constexpr int kBulkArrivals = 32;
-__device__ inline void fence_proxy_async_global() {}
+#undef SEQOPS_SPIN
+
+// TMA and wgmma reach memory through the async proxy. These fences order a thread's own accesses
+// before theirs.
+
+__device__ inline void fence_proxy_async_global() {
+  if constexpr (kArchitecture.has_tma()) asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+__device__ inline void fence_proxy_async_shared() {
+  if constexpr (kArchitecture.has_tma())
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A whole warp starts copying `bytes` to shared memory, by TMA or else by cp.async. That counts as
+// kBulkArrivals on `barrier`.
+constexpr int kBulkArrivals = kArchitecture.has_tma() ? 1 : 32;
+
 __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
+  if constexpr (kArchitecture.has_tma()) {
+    if (threadIdx.x % 32 == 0) {
+      mbarrier_arrive_expect_tx(barrier, bytes);
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+          "[%3];" ::"r"(to),
+          "l"(from), "r"(bytes), "r"(barrier)
+          : "memory");
+    }
+    __syncwarp();
+  } else {
 #pragma unroll 8
-  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) cp_async(to + at, from + at);
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+    for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) cp_async(to + at, from + at);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  }
 }
-#endif
 
 // Clusters
 
 __device__ inline void cluster_sync() {
-  SEQOPS_HOPPER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // The same shared-memory address in the cluster's block `rank`.
 __device__ inline uint32_t mapa(uint32_t address, int rank) {
-#if __CUDA_ARCH__ >= 900
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-#endif
   return address;
 }
 
 // Stores into another block of the cluster, and counts the bytes on that block's barrier.
-#define SEQOPS_ST_ASYNC(type, values, ...)                                            \
-  SEQOPS_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type \
-                    " [%0], " values ", [%1];" ::"r"(to),                             \
-                    "r"(barrier), __VA_ARGS__ : "memory")
+#define SEQOPS_ST_ASYNC(type, values, ...)                                                        \
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type " [%0], " values \
+               ", [%1];" ::"r"(to),                                                               \
+               "r"(barrier), __VA_ARGS__                                                          \
+               : "memory")
 template <int kWords>
 __device__ inline void st_async(uint32_t to, const uint32_t (&w)[kWords], uint32_t barrier) {
   if constexpr (kWords == 1) {
@@ -351,16 +369,14 @@ __device__ inline void st_async(uint32_t to, const uint32_t (&w)[kWords], uint32
 // Moves registers between the warpgroups of a block. All four warps of a group must call it.
 template <int kCount>
 __device__ inline void setmaxnreg_inc() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-#endif
+  if constexpr (kArchitecture.has_setmaxnreg())
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
 __device__ inline void setmaxnreg_dec() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
-#endif
+  if constexpr (kArchitecture.has_setmaxnreg())
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 }  // namespace seqops::ptx

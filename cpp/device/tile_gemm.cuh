@@ -4,8 +4,6 @@
 // each copy comes from, which is how a convolution gathers its windows without building them.
 #pragma once
 
-#include <algorithm>
-
 #include "device/accumulators.cuh"
 
 namespace seqops {
@@ -51,21 +49,15 @@ struct OperandStage : StageLayout<Element, kRows, kMajor> {
   }
 };
 
-// Three stages fit every card, and leave it to other blocks to keep the tensor cores busy.
 template <class Math, int kN_, Major kMajorA, Major kMajorB>
 struct TileGemm {
   using Element = typename Math::Element;
-  static constexpr int kM = 128, kN = kN_, kThreads = kTileThreads, kStages = 3;
+  static constexpr int kM = kTileM, kN = kN_, kThreads = kTileThreads, kStages = kTileStages;
   using A = OperandStage<Element, kM, kMajorA>;
   using B = OperandStage<Element, kN, kMajorB>;
   static constexpr int kK = A::kK;
-  // The finished tile replaces the stages, as floats [kM][kSumStride].
-  static constexpr int kSumStride = kN + 8;
+  static constexpr int kSumStride = tile_stride(kN);
   static constexpr int kBlocksAtOnce = kN <= 64 && sizeof(Element) == 2 ? 3 : 2;
-
-  static constexpr int shared_bytes(int a_bytes = kStages * A::kBytes) {
-    return std::max(kStages * B::kBytes + a_bytes, kM * kSumStride * 4);
-  }
 
   // Accumulates over `stages` stages of K, and returns the tile, visible to the whole block. A
   // source `a` with a method `stay` copies all that it needs at once, and then gives each step's
@@ -84,7 +76,8 @@ struct TileGemm {
       ptx::cp_async_commit_group();
     };
 
-    std::conditional_t<ptx::kHasWgmma && sizeof(Element) == 2, WarpgroupAccumulators<Math, A, B, 0>,
+    std::conditional_t<kArchitecture.has_wgmma() && sizeof(Element) == 2,
+                       WarpgroupAccumulators<Math, A, B, 0>,
                        WarpAccumulators<Math, A, B, 32, false>>
         accumulators;
     constexpr int kAhead = kStages - 1;

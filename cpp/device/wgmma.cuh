@@ -1,20 +1,9 @@
 // Named wrappers for Hopper's warpgroup MMAs (wgmma), with both operands in shared memory.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
+#include "device/pack.cuh"
 
 namespace seqops::ptx {
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kHasWgmma = true;
-#define SEQOPS_WGMMA_ASM(...) asm volatile(__VA_ARGS__)
-#else
-constexpr bool kHasWgmma = false;
-#define SEQOPS_WGMMA_ASM(...)
-#endif
 
 // Describes a matrix of swizzled 128-byte lines, whose panels lie `panel_bytes` apart.
 __device__ inline uint64_t matrix_descriptor(uint32_t address, int panel_bytes) {
@@ -23,19 +12,13 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address, int panel_bytes) 
          kSwizzle128 << 62;
 }
 
-// Each thread calls this between writing shared memory and the barrier before a wgmma.
-__device__ inline void fence_proxy_async_shared() {
-  SEQOPS_WGMMA_ASM("fence.proxy.async.shared::cta;" :: : "memory");
-}
-__device__ inline void wgmma_fence() {
-  SEQOPS_WGMMA_ASM("wgmma.fence.sync.aligned;" :: : "memory");
-}
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit_group() {
-  SEQOPS_WGMMA_ASM("wgmma.commit_group.sync.aligned;" :: : "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 template <int kStillPending>
 __device__ inline void wgmma_wait_group() {
-  SEQOPS_WGMMA_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
 
 // The operands of 4, 8, 12 and 16 tiles of accumulators.
@@ -48,22 +31,23 @@ __device__ inline void wgmma_wait_group() {
   SEQOPS_NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SEQOPS_TILE(i) "+f"(acc[i][0]), "+f"(acc[i][1]), "+f"(acc[i][2]), "+f"(acc[i][3])
 #define SEQOPS_TILES(i) SEQOPS_TILE(i), SEQOPS_TILE(i + 1), SEQOPS_TILE(i + 2), SEQOPS_TILE(i + 3)
-#define SEQOPS_SUMS_4 SEQOPS_TILES(0)
-#define SEQOPS_SUMS_8 SEQOPS_SUMS_4, SEQOPS_TILES(4)
-#define SEQOPS_SUMS_12 SEQOPS_SUMS_8, SEQOPS_TILES(8)
-#define SEQOPS_SUMS_16 SEQOPS_SUMS_12, SEQOPS_TILES(12)
+#define SEQOPS_ACCUMULATORS_4 SEQOPS_TILES(0)
+#define SEQOPS_ACCUMULATORS_8 SEQOPS_ACCUMULATORS_4, SEQOPS_TILES(4)
+#define SEQOPS_ACCUMULATORS_12 SEQOPS_ACCUMULATORS_8, SEQOPS_TILES(8)
+#define SEQOPS_ACCUMULATORS_16 SEQOPS_ACCUMULATORS_12, SEQOPS_TILES(12)
 
-#define SEQOPS_WGMMA(tiles, shape, matrices, transposes)                                     \
-  SEQOPS_WGMMA_ASM("wgmma.mma_async.sync.aligned." shape " {" SEQOPS_NAMES_##tiles           \
-                   "}, " matrices ", 1, 1, 1" transposes ";" : SEQOPS_SUMS_##tiles : "l"(a), \
-                   "l"(b), "n"(kTransposeA), "n"(kTransposeB))
+#define SEQOPS_WGMMA(tiles, shape, matrices, transposes)                       \
+  asm volatile("wgmma.mma_async.sync.aligned." shape " {" SEQOPS_NAMES_##tiles \
+               "}, " matrices ", 1, 1, 1" transposes ";"                       \
+               : SEQOPS_ACCUMULATORS_##tiles                                   \
+               : "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB))
 
 // Starts acc[64 x 8 * tiles] += a * b', over 32 bytes of K. A transposed operand's lines run
 // across K rather than along it.
 #define SEQOPS_DEFINE_WGMMA(tiles, shape, matrices, transposes)                  \
   template <class Element, int kTransposeA, int kTransposeB>                     \
   __device__ inline void wgmma(float (&acc)[tiles][4], uint64_t a, uint64_t b) { \
-    if constexpr (std::is_same_v<Element, __half>) {                             \
+    if constexpr (std::is_same_v<Element, Float16>) {                            \
       SEQOPS_WGMMA(tiles, shape "k16.f32.f16.f16", matrices, transposes);        \
     } else if constexpr (sizeof(Element) == 2) {                                 \
       SEQOPS_WGMMA(tiles, shape "k16.f32.bf16.bf16", matrices, transposes);      \

@@ -1,26 +1,27 @@
-// The dropout handler. jax_seqops/_dropout/primitives.py gives its buffers in the same order.
-#include "dropout/problem.h"
-#include "host/call.h"
+// The dropout handler, which jax_seqops/_dropout/primitives.py calls.
+#include "dropout/launchers.h"
+#include "host/handler.h"
 
 namespace seqops::dropout {
 namespace {
 
-void apply(const Call& call) {
-  const Tensor x = call.operand(0);
+void apply(const Call& call, In<AnyFloat> x, In<uint32_t> row_numbers, In<uint32_t> keys,
+           In<uint32_t> thresholds, In<float> scales, Out<AnyFloat> y) {
   run({.format = x.format(),
        .instances = x.instances(),
        .rows = x.rows(),
        .columns = x.size(1),
        .x = x.data(),
-       .row_numbers = call.operand(1).data<uint32_t>(),
-       .keys = call.operand(2).data<uint32_t>(),
-       .thresholds = call.operand(3).data<uint32_t>(),
-       .scales = call.operand(4).data<float>(),
-       .y = call.result(0).data()},
+       .row_numbers = row_numbers.data(),
+       .keys = keys.data(),
+       .thresholds = thresholds.data(),
+       .scales = scales.data(),
+       .y = y.data()},
       call.stream);
 }
 
 }  // namespace
-}  // namespace seqops::dropout
 
-SEQOPS_DEFINE_HANDLER(seqops_dropout, seqops::dropout::apply);
+Handlers handlers() { return {{"dropout", handler_for<apply>()}}; }
+
+}  // namespace seqops::dropout

@@ -1,121 +1,69 @@
-// The recurrent handlers. jax_seqops/_rnn/primitives.py gives their buffers in the same order.
-#include <map>
-#include <tuple>
+// The recurrent handlers, which jax_seqops/_rnn/primitives.py calls.
+#include <cmath>
 
-#include "host/call.h"
+#include "host/handler.h"
 #include "rnn/launchers.h"
 
 namespace seqops::rnn {
 namespace {
 
-// Reads what both passes share: the first five operands, the attributes, and the workspace.
-Problem read_common(const Call& call, bool backward) {
-  const Tensor gates = call.operand(0);
-  const Tensor workspace = call.result(call.results.size() - 1);
-  Problem p{};
-  p.cell = cell_named(call.text("cell"));
+Overrides overrides_for(const Call& call, bool backward) {
+  // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
+  if (call.text_or_empty("rnn_pass") == (backward ? "forward" : "backward")) return {};
+  const auto fixed = [&](const char* name) { return int(call.integer_or(name, 0)); };
+  return {std::string(call.text_or_empty("rnn_scope")), fixed("rnn_units_per_thread"),
+          fixed("rnn_stack"), fixed("rnn_splits")};
+}
+
+// Completes `p`, which has all its other buffers, and runs it.
+void run(const Call& call, Problem p, const In<AnyFloat>& gates, const Out<uint8_t>& workspace) {
   p.format = gates.format(call.integer("exact"));
-  p.backward = backward;
+  p.clip = call.real("cell_clip");
+  const Cell cell =
+      cell_named(call.text("cell"), p.format, call.integer("relu"), std::isfinite(p.clip));
+  p.gates = cell.counts.gates, p.biases = cell.counts.biases;
   p.instances = gates.instances(), p.rows = gates.rows(), p.steps = gates.size(1);
-  p.directions = gates.size(2), p.units = gates.size(3) / p.gates();
-  p.padding_units = call.has("padding_units") ? call.integer("padding_units") : 0;
-  p.options = {bool(call.integer("relu")), call.real("cell_clip")};
+  p.directions = gates.size(2), p.units = gates.size(3) / p.gates;
+  p.padding_units = call.integer_or("padding_units", 0);
   p.reverse = call.integer("reverse");
   p.gates_in = gates.data();
-  p.weights = call.operand(1).data();
-  p.bias = call.operand(2).data<float>();
-  p.lengths = call.operand(3).data<int32_t>();
-  p.resets = call.operand(4).data<uint8_t>();
-  p.workspace = workspace.data<char>(), p.workspace_bytes = workspace.bytes();
-  return p;
+  p.workspace = reinterpret_cast<char*>(workspace.data()), p.workspace_bytes = workspace.bytes();
+  run_layers(cell, p, overrides_for(call, p.backward), call.stream);
 }
 
-// The part of a problem that is `count` instances from `first` on, with the whole workspace.
-Problem some_instances(Problem p, int first, int count) {
-  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_instance) {
-    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_instance);
-  };
-  const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
-  const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
-  skip(p.weights, width * p.units * p.gates() * size);
-  skip(p.bias, width * p.biases() * sizeof(float));
-  skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
-  skip(p.gates_in, sequence * p.gates()), skip(p.gates_out, sequence * p.gates());
-  skip(p.extra_in, sequence), skip(p.extra_out, sequence);
-  skip(p.h_prev, sequence), skip(p.y, sequence);
-  skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
-  skip(p.bias_gradient, state * p.biases());
-  p.instances = count;
-  return p;
+void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<float> bias,
+             In<int32_t> lengths, In<uint8_t> resets, In<float> h0, In<float> c0, Out<AnyFloat> y,
+             Out<float> h, Out<float> c, Out<AnyFloat> gates, Out<AnyFloat> h_prev,
+             Out<AnyFloat> extra, Out<uint8_t> workspace) {
+  Problem p{};
+  p.weights = weights.data(), p.bias = bias.data(), p.lengths = lengths.data(),
+  p.resets = resets.data();
+  p.h_in = h0.data(), p.c_in = c0.data();
+  p.y = y.data(), p.h_out = h.data(), p.c_out = c.data();
+  p.gates_out = gates.data(), p.h_prev = h_prev.data(), p.extra_out = extra.data();
+  run(call, p, inputs, workspace);
 }
 
-// Remembers the answers of one of the planner's searches, which take longer than a short sequence.
-template <auto kSearch>
-auto remembered(const Problem& problem, const Device& device, const Overrides& overrides) {
-  constexpr size_t kMostAnswers = 4096;
-  using Answer = decltype(kSearch(problem, device, 0, overrides));
-  thread_local std::map<std::tuple<Shape, int64_t, Device, Overrides>, Answer> known;
-  const std::tuple key{Shape(problem), problem.workspace_bytes, device, overrides};
-  if (const auto found = known.find(key); found != known.end()) return found->second;
-  if (known.size() == kMostAnswers) known.clear();
-  const Answer answer = kSearch(problem, device, problem.workspace_bytes, overrides);
-  return known[key] = answer;
-}
-
-void run(const Call& call, const Problem& problem) {
-  if (problem.instances == 0 || problem.rows == 0) return;
-  // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
-  const bool free = call.text_override("rnn_pass") == (problem.backward ? "forward" : "backward");
-  const auto fixed = [&](const char* name) { return free ? 0 : int(call.integer_override(name)); };
-  const Overrides overrides{std::string(free ? "" : call.text_override("rnn_scope")),
-                            fixed("rnn_units_per_thread"), fixed("rnn_holding")};
-  Device device = current_device();
-  if (fixed("rnn_as_ampere")) {
-    device = {device.multiprocessors, std::min(device.shared_bytes, 163 * 1024), 128};
-  }
-  const int at_once = remembered<instances_at_once>(problem, device, overrides);
-  for (int first = 0; first < problem.instances; first += at_once) {
-    const Problem some =
-        some_instances(problem, first, std::min(at_once, problem.instances - first));
-    const Plan plan = remembered<choose_plan>(some, device, overrides);
-    if (plan.scope == Scope::kStreamed) {
-      run_streamed(some, device, call.stream);
-    } else {
-      run_persistent(some, plan, call.stream);
-    }
-  }
-}
-
-void forward(const Call& call) {
-  Problem p = read_common(call, false);
-  p.h_in = call.operand(5).data<float>();
-  p.c_in = call.operand(6).data<float>();
-  p.y = call.result(0).data();
-  p.h_out = call.result(1).data<float>();
-  p.c_out = call.result(2).data<float>();
-  p.gates_out = call.result(3).data();
-  p.h_prev = call.result(4).data();
-  p.extra_out = call.result(5).data();
-  run(call, p);
-}
-
-void backward(const Call& call) {
-  Problem p = read_common(call, true);
-  p.extra_in = call.operand(5).data();
-  p.h_prev = call.operand(6).data();
-  p.y = call.operand(7).data();
-  p.h_in = call.operand(8).data<float>();
-  p.c_in = call.operand(9).data<float>();
-  p.gates_out = call.result(0).data();
-  p.extra_out = call.result(1).data();
-  p.bias_gradient = call.result(2).data<float>();
-  p.h_out = call.result(3).data<float>();
-  p.c_out = call.result(4).data<float>();
-  run(call, p);
+void backward(const Call& call, In<AnyFloat> gates, In<AnyFloat> weights, In<float> bias,
+              In<int32_t> lengths, In<uint8_t> resets, In<AnyFloat> extra, In<AnyFloat> h_prev,
+              In<AnyFloat> d_y, In<float> d_h, In<float> d_c, Out<AnyFloat> d_gates,
+              Out<AnyFloat> d_extra, Out<float> d_bias, Out<float> d_h0, Out<float> d_c0,
+              Out<uint8_t> workspace) {
+  Problem p{};
+  p.backward = true;
+  p.weights = weights.data(), p.bias = bias.data(), p.lengths = lengths.data(),
+  p.resets = resets.data();
+  p.extra_in = extra.data(), p.h_prev = h_prev.data();
+  p.y = d_y.data(), p.h_in = d_h.data(), p.c_in = d_c.data();
+  p.gates_out = d_gates.data(), p.extra_out = d_extra.data(), p.bias_gradient = d_bias.data();
+  p.h_out = d_h0.data(), p.c_out = d_c0.data();
+  run(call, p, gates, workspace);
 }
 
 }  // namespace
-}  // namespace seqops::rnn
 
-SEQOPS_DEFINE_HANDLER(seqops_rnn_forward, seqops::rnn::forward);
-SEQOPS_DEFINE_HANDLER(seqops_rnn_backward, seqops::rnn::backward);
+Handlers handlers() {
+  return {{"rnn_forward", handler_for<forward>()}, {"rnn_backward", handler_for<backward>()}};
+}
+
+}  // namespace seqops::rnn

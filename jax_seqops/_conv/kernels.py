@@ -1,4 +1,4 @@
-"""Chooses and calls the convolution kernels. `cpp/conv/problem.h` explains their terms."""
+"""Chooses and calls the convolution kernels. `cpp/conv/kernels/arguments.h` has their terms."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_seqops._conv.reference import Config
-from jax_seqops._core import numerics
+from jax_seqops._core import extension, numerics
 from jax_seqops._core.ffi import Launcher, Shared
 from jax_seqops._core.layout import Arrays, Result
 
@@ -17,6 +17,10 @@ from jax_seqops._core.layout import Arrays, Result
 _WEIGHT_BLOCKS = 264
 # Up to here, a few input channels are laid out as windows.
 _MOST_WINDOW = 512
+
+
+def _vector_width(x: jax.Array) -> int:
+    return extension.kernels().vector_bytes // x.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Kernels:
         common = {
             name: getattr(config, name) for name in ("stride", "dilation", "padding", "exact")
         }
+        # "bands" is what released programs call the groups.
         attributes = common | {"taps": self.kernel.shape[0], "bands": config.groups} | attributes
         return self.launch(
             handler,
@@ -120,7 +125,7 @@ class Dense(Kernels):
     """On tensor cores. Each group's channels are padded to whole vector accesses."""
 
     def _padded(self, channels: int) -> int:
-        return numerics.round_up(channels, 16 // self.kernel.dtype.itemsize)
+        return numerics.round_up(channels, _vector_width(self.kernel))
 
     def _by_group(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.config.groups, x.shape[-1] // self.config.groups)
@@ -156,7 +161,9 @@ class Dense(Kernels):
     ) -> tuple[jax.Array, jax.Array]:
         taps, c_in, groups, c_out = self._by_group(self.kernel).shape
         rows, outputs = taps * self._padded(c_in), self._pad(outputs)
-        tiles = (rows // 128 + 1) * math.ceil(c_out / 128) * groups
+        tiles = groups * extension.kernels().conv_dense_weight_blocks(
+            rows, c_out, self.starts is not None
+        )
         sums = self._partial_sums(outputs, rows, tiles, 512)
         (total,) = self._call("conv_dense_weights", self._pad(inputs), [outputs], [sums])
         total = self._trim(total, c_out)
@@ -179,10 +186,9 @@ class Depthwise(Kernels):
     ) -> tuple[Any, ...]:
         """`others` starts with the kernel, or with `None` if the input gradient is not wanted."""
         taps, _, channels = self.kernel.shape
-        # Blocks per split. One of the tensor-core kernel's fills an SM, and so counts twice.
-        tiles = math.ceil(channels / 256) * math.ceil(taps / 4)
-        if taps > 8:
-            tiles = math.ceil(channels / 64) * (4 // inputs.dtype.itemsize)
+        tiles = extension.kernels().conv_depthwise_weight_blocks(
+            taps, channels, inputs.dtype.itemsize
+        )
         results = [
             self._partial_sums(outputs, taps, tiles, 128),
             None if others[0] is None else Result(inputs.shape[1:], inputs.dtype),
@@ -229,7 +235,8 @@ class FewChannels(Kernels):
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         taps, inputs, outputs = self.kernel.shape
         size = x.dtype.itemsize
-        if not options["transposed"] and taps * inputs * size <= 64 and outputs * size % 16 == 0:
+        shallow = extension.kernels().conv_fits_shallow(taps * inputs * size, outputs * size)
+        if not options["transposed"] and shallow:
             return self._pass("conv_shallow", x, (steps, outputs), self.kernel, **options)
         if not options["transposed"]:
             return self._product().cross(self._windows(x, steps), steps, **options)
@@ -248,19 +255,16 @@ class FewChannels(Kernels):
 
 def _is_depthwise(config: Config, kernel_shape: tuple[int, ...]) -> bool:
     _, inputs, outputs = kernel_shape
-    # The depthwise kernels count 32 steps of this length in 32 bits.
-    return (
-        inputs == 1
-        and outputs == config.groups
-        and math.lcm(config.stride, config.dilation) <= 2**24
-    )
+    fits = extension.kernels().conv_fits_depthwise(config.stride, config.dilation)
+    return inputs == 1 and outputs == config.groups and fits
 
 
 def fuses_activation_gradient(config: Config, kernel_shape: tuple[int, ...]) -> bool:
     """Whether the gradient's kernel computes the activation's input again, so none is saved."""
     taps, _, channels = kernel_shape
-    short = taps <= 4 and config.stride == 1 and channels % 4 == 0
-    return config.activation is not None and short and _is_depthwise(config, kernel_shape)
+    if config.activation is None or not _is_depthwise(config, kernel_shape):
+        return False
+    return extension.kernels().conv_fuses_activation(taps, config.stride, channels)
 
 
 def choose(config: Config, launch: Launcher, operands: Arrays) -> Kernels:
@@ -270,9 +274,7 @@ def choose(config: Config, launch: Launcher, operands: Arrays) -> Kernels:
     kind: type[Kernels] = Dense
     if _is_depthwise(config, kernel.shape):
         kind = Depthwise
-    elif (
-        config.groups == 1 and inputs * x.dtype.itemsize < 16 and 1 < taps <= _MOST_WINDOW // inputs
-    ):
+    elif config.groups == 1 and inputs < _vector_width(x) and 1 < taps <= _MOST_WINDOW // inputs:
         kind = FewChannels
     lengths = [operands.get("lengths"), operands.get("out_lengths")]
     input_lengths, output_lengths = lengths[:: -1 if config.transposed else 1]

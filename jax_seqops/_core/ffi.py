@@ -5,7 +5,7 @@ On one device, a handler sees every buffer as `[G, 1, ...]`: G instances, which 
 XLA's partitioner can shard a custom call along leading axes that all its buffers have. So where it
 may spread the call over devices, buffers are `[*instances, *parts, ...]`, and the parts cut up the
 batch. How many of them a device gets is not known here, and the handler joins those that it does.
-`cpp/host/call.h` is the other side.
+`cpp/host/buffers.h` is the other side.
 """
 
 import dataclasses
@@ -240,6 +240,7 @@ def _lower(
             ),
         }
         layouts = [_layout(*pair, axes) for pair in zip(ctx.avals_in, shared, strict=True)]
+        # The first keeps the name that released programs gave it.
         attributes += ("group_axes", axes.instances), ("part_axes", axes.parts)
     lowering = jax.ffi.ffi_lowering(
         target,

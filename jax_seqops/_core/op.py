@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._core import checks, layout, mapping, overrides
+from jax_seqops._core import checks, extension, layout, mapping, overrides
 from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.primitive import Call, Primitive, Results, Shapes
@@ -196,7 +196,8 @@ class Op:
         return self._backward_p(call, kept | _tag(_GRADIENT, gradients)), None
 
     def _cache(self, call: Call, operands: dict[str, Any]) -> Results:
-        saved = self._saved(call.config, operands)
+        # Only the kernels use it, and some of its sizes are theirs to say.
+        saved = {} if extension.load_failure() else self._saved(call.config, operands)
         return {_SAVED + name: Result(r.shape, _bits(r.dtype)) for name, r in saved.items()}
 
     def _forward_reference(self, call: Call, arrays: Arrays) -> Arrays:

@@ -18,7 +18,7 @@ def current() -> Overrides:
 
 @contextlib.contextmanager
 def override(**attributes: bool | int | str) -> Iterator[None]:
-    """Adds `attributes` to the handlers' calls. `docs/architecture.md` lists them."""
+    """Adds `attributes` to the handlers' calls. `docs/testing.md` lists them."""
     token = _current.set(tuple((dict(current()) | attributes).items()))
     try:
         yield

@@ -182,7 +182,7 @@ class Primitive:
 
     def _lower(self, ctx: Any, *args: Any, names: Any, call: Call, on_cuda: bool) -> Any:
         on_cuda |= bool(dict(call.overrides).get("handlers_on_any_platform"))
-        failure = extension.load_failure() if on_cuda else None
+        failure = extension.failure() if on_cuda else None
         if call.require_cuda and (failure or not on_cuda):
             platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
             reason = failure or f"this call is being compiled for {platforms}, not for CUDA"

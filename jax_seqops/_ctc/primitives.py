@@ -1,11 +1,11 @@
-"""The CTC loss and alignment as ops. `cpp/ctc/problem.h` describes the buffers."""
+"""The CTC loss and alignment as ops. `cpp/ctc/kernels/arguments.h` describes the buffers."""
 
 import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 
-from jax_seqops._core import numerics
+from jax_seqops._core import extension, numerics
 from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
@@ -16,7 +16,6 @@ from jax_seqops._ctc.shared_logits import on_own_classes
 
 _OPERANDS = ("x", "labels", "frames", "counts")
 _SAVED = ("normalisers", "alpha", "beta", "total")
-_STRIP_PAIRS = 1024  # as in cpp/ctc/problem.h, whose handlers refuse a call without its edges
 
 
 def _floats(*shape: int) -> Result:
@@ -33,8 +32,12 @@ def _saved(config: Config, shapes: dict[str, Any]) -> Results:
 def _scratch(operands: Arrays) -> list[Result | None]:
     """The emissions, and the edges between strips."""
     frames, labels = operands["x"].shape[1], operands["labels"].shape[1]
-    one_strip = isinstance(labels, int) and labels < _STRIP_PAIRS
-    return [_floats(frames, labels + 1), None if one_strip else _floats(8 * frames)]
+    sizes = extension.kernels()
+    one_strip = isinstance(labels, int) and labels < sizes.ctc_strip_pairs
+    return [
+        _floats(frames, labels + 1),
+        None if one_strip else _floats(sizes.ctc_edge_floats * frames),
+    ]
 
 
 def _forward(

@@ -1,8 +1,7 @@
 """The recurrent layer as an op. The kernels run the recurrence; XLA runs the large products.
 
-The kernels need H to be 1, 2, 4 or a multiple of 8, so other sizes are padded with units that
-nothing reads. The weights into them repeat the last real unit's, since zeros would make NaN of an
-infinite input.
+The kernels take only some sizes of H, so the others are padded with units that nothing reads. The
+weights into them repeat the last real unit's, since zeros would make NaN of an infinite input.
 
 In their sequences a unit's gates lie together, so `w_ih`'s columns are reordered to match.
 """
@@ -34,7 +33,10 @@ class _Layer:
         self.gates = len(GATES[config.cell])
         self.directions, self.outputs, width = operands["w_hh"].shape
         self.hidden = width // self.gates
-        self.units = numerics.round_up(self.hidden, min(2 ** (self.hidden - 1).bit_length(), 8))
+
+    @functools.cached_property
+    def units(self) -> int:
+        return extension.kernels().rnn_padded_units(self.hidden)
 
     def pad(self, x: jax.Array, mode: str = "constant") -> jax.Array:
         """Pads the last axis, which holds H units for each of some gates."""
@@ -143,7 +145,7 @@ def _results(config: reference.Config, shapes: Shapes) -> Results:
 
 
 def _saved(config: reference.Config, shapes: dict[str, Any]) -> Results:
-    """`cpp/rnn/kernels/cells.cuh` says what `gates` and `extra` hold. `h_prev` is the h a step read."""
+    """`cpp/rnn/kernels/cells.cuh` says what `gates` and `extra` hold."""
     layer = _Layer(config, shapes)
     saved = {"gates": layer.sequence(layer.gates), "h_prev": layer.sequence()}
     return saved if config.cell == "rnn" else saved | {"extra": layer.sequence()}

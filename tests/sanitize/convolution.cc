@@ -1,4 +1,4 @@
-#include "conv/problem.h"
+#include "conv/launchers.h"
 #include "parts.h"
 
 namespace seqops::conv {
@@ -45,19 +45,19 @@ struct Layer {
 
 }  // namespace
 
-void dense_layers(Format format) {
+void dense_layers(Format format, Stream& stream) {
   for (const Sizes& sizes : {Sizes{45, 72, 72, 3, 1},
                              {77, 40, 24, 3, 2, 2, 3},
                              {20, 16, 16, 3, 2, 1, 1, 2, true},
                              {193, 16, 16, 7, 6, 1, 2}}) {
     const Layer layer(format, sizes);
-    run_dense(layer.p, layer.forward, nullptr);
-    run_dense(layer.p, layer.transposed, nullptr);
-    dense_weight_sums(layer.p, layer.sums, nullptr);
+    run_dense(layer.p, layer.forward, stream);
+    run_dense(layer.p, layer.transposed, stream);
+    dense_weight_sums(layer.p, layer.sums, stream);
   }
 }
 
-void depthwise_layers(Format format) {
+void depthwise_layers(Format format, Stream& stream) {
   if (format == Format::kFloat32) return;  // runs the same kernels as kTensorFloat32
   for (Sizes sizes : {Sizes{37, 12, 12, 4, 3},
                       {37, 7, 7, 3, 1, 1, 2},
@@ -77,23 +77,23 @@ void depthwise_layers(Format format) {
     Pass plain = layer.forward;
     plain.activation = Activation::kNone, plain.before_activation = nullptr;
     for (const Pass& pass : {layer.forward, plain, layer.transposed})
-      run_depthwise(p, pass, nullptr);
-    depthwise_gradients(p, layer.sums, {plain, input_gradient}, nullptr);
-    depthwise_gradients(p, layer.sums, {}, nullptr);
-    if (p.stride == 1 && p.taps <= 4 && sizes.input % 4 == 0)
-      depthwise_gradients(p, layer.sums, {layer.forward, input_gradient}, nullptr);
+      run_depthwise(p, pass, stream);
+    depthwise_gradients({p, layer.sums, {plain, input_gradient}}, stream);
+    depthwise_gradients({p, layer.sums}, stream);
+    if (fuses_activation(p.taps, p.stride, sizes.input))
+      depthwise_gradients({p, layer.sums, {layer.forward, input_gradient}}, stream);
   }
 }
 
-void few_channel_layers(Format format) {
+void few_channel_layers(Format format, Stream& stream) {
   const int wide = 16 / element_bytes(format);
   for (const bool starts : {false, true}) {
     for (const Sizes& sizes : {Sizes{2700, 1, 72, wide + 2, 0, 5, 1, 1, starts},
                                {90, 2, 24, wide + 1, 4, 2, 3, 1, starts}}) {
       const Layer layer(format, sizes);
-      run_shallow(layer.p, layer.forward, nullptr);
-      run_im2col(layer.p, layer.forward, nullptr);
-      run_im2col(layer.p, layer.transposed, nullptr);
+      run_shallow(layer.p, layer.forward, stream);
+      run_im2col(layer.p, layer.forward, stream);
+      run_im2col(layer.p, layer.transposed, stream);
     }
   }
 }

@@ -1,11 +1,11 @@
 #include <tuple>
 
-#include "ctc/problem.h"
+#include "ctc/launchers.h"
 #include "parts.h"
 
 namespace seqops::ctc {
 
-void lattices(Format format) {
+void lattices(Format format, Stream& stream) {
   if (format == Format::kFloat32) return;  // runs the same kernels as kTensorFloat32
   for (const auto& [rows, frames, classes, labels] :
        {std::tuple{7, 40, 33, 7}, {3, 50, 1032, 35}, {1, 1040, 9, kStripPairs + 6}}) {
@@ -30,11 +30,11 @@ void lattices(Format format) {
     const Tables tables{buffers.zeros<float2>(all_frames * labels),
                         buffers.zeros<float2>(all_frames * labels), buffers.zeros<float2>(rows)};
     float* scores = buffers.zeros<float>(rows);
-    gather_emissions(p, nullptr);
-    sum_paths(p, tables, scores, nullptr);
-    logit_gradient(p, tables, scores, buffers.elements(format, all_frames * classes), nullptr);
-    best_path(p, buffers.zeros<uint8_t>(all_frames * (labels + 1)),
-              buffers.zeros<int32_t>(all_frames), scores, nullptr);
+    sum_paths({p, tables, scores}, stream);
+    logit_gradient({p, tables, scores, buffers.elements(format, all_frames * classes)}, stream);
+    best_path({p, buffers.zeros<uint8_t>(all_frames * (labels + 1)),
+               buffers.zeros<int32_t>(all_frames), scores},
+              stream);
   }
 }
 

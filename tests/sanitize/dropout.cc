@@ -1,9 +1,9 @@
-#include "dropout/problem.h"
+#include "dropout/launchers.h"
 #include "parts.h"
 
 namespace seqops::dropout {
 
-void masks(Format format) {
+void masks(Format format, Stream& stream) {
   constexpr int kInstances = 2, kRows = 3;
   for (const int columns : {33, 2048}) {
     Buffers buffers;
@@ -12,7 +12,7 @@ void masks(Format format) {
          buffers.zeros<uint32_t>(kInstances * kRows), buffers.zeros<uint32_t>(kInstances * 2),
          buffers.zeros<uint32_t>(kInstances), buffers.zeros<float>(kInstances),
          buffers.elements(format, size)},
-        nullptr);
+        stream);
   }
 }
 

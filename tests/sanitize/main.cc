@@ -1,31 +1,38 @@
-// Runs the part that its argument names. Without one it lists them.
+// `sanitize TOOL PART` runs one part, compiled for that tool. Without arguments it lists the parts.
+#include <functional>
 #include <iostream>
-#include <string>
+#include <map>
 
 #include "parts.h"
 
 int main(int count, char** arguments) {
   using namespace seqops;
-  const std::pair<std::string, void (*)(Format)> parts[] = {
-      {"dropout", dropout::masks},
-      {"ctc", ctc::lattices},
-      {"few-channels", conv::few_channel_layers},
-      {"depthwise", conv::depthwise_layers},
-      {"dense", conv::dense_layers},
+  const std::pair<std::string, void (*)(Format, Stream&)> kinds[] = {
+      {"gemms", rnn::persistent_gemms},
+      {"backward-cells", rnn::backward_cells},
+      {"forward-cells", rnn::forward_cells},
       {"streamed", rnn::streamed_layers},
-      {"cells", rnn::persistent_cells},
-      {"holdings", rnn::persistent_holdings}};
+      {"dense", conv::dense_layers},
+      {"depthwise", conv::depthwise_layers},
+      {"few-channels", conv::few_channel_layers},
+      {"ctc", ctc::lattices},
+      {"dropout", dropout::masks}};
   const char* formats[] = {"bf16", "f16", "tf32", "f32"};
-  const std::string wanted = count > 1 ? arguments[1] : "";
-  bool found = wanted == "false-alarm";
-  if (found) false_alarm();
-  for (const auto& [part, run] : parts) {
+  std::map<std::string, std::function<void(Stream&)>> parts{{"false-alarm", false_alarm}};
+  for (const auto& [kind, run] : kinds) {
     for (int format = 0; format < 4; ++format) {
-      const std::string name = part + "-" + formats[format];
-      if (wanted.empty()) std::cout << name << "\n";
-      if (name == wanted) run(Format(format)), found = true;
+      const std::string name = kind + "-" + formats[format];
+      parts[name] = std::bind_front(run, Format(format));
+      if (count == 1) std::cout << name << "\n";
     }
   }
-  if (found) check(cudaDeviceSynchronize(), wanted.c_str());
-  return !found && !wanted.empty();
+  if (count == 1) return 0;
+  if (count != 3 || !parts.contains(arguments[2])) return std::cerr << "no such part\n", 2;
+
+  use_first_device();
+  Device device = current_device();
+  device.target.for_racecheck = std::string(arguments[1]) == "racecheck";
+  Stream stream(device, nullptr);
+  parts[arguments[2]](stream);
+  check(SEQOPS_DRIVER(cuCtxSynchronize)(), arguments[2]);
 }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "host/launch.h"
+#include "host/stream.h"
 
 namespace seqops {
 
@@ -13,15 +13,17 @@ class Buffers {
   Buffers() = default;
   Buffers(const Buffers&) = delete;
   ~Buffers() {
-    for (void* pointer : pointers_) cudaFree(pointer);
+    SEQOPS_DRIVER(cuCtxSynchronize)();
+    for (const CUdeviceptr pointer : pointers_) SEQOPS_DRIVER(cuMemFree)(pointer);
   }
 
   template <class T>
   T* zeros(int64_t count) {
-    void*& pointer = pointers_.emplace_back();
-    check(cudaMalloc(&pointer, count * sizeof(T)), "allocating");
-    check(cudaMemset(pointer, 0, count * sizeof(T)), "clearing");
-    return static_cast<T*>(pointer);
+    if (count == 0) return nullptr;
+    CUdeviceptr& pointer = pointers_.emplace_back();
+    SEQOPS_CHECKED(cuMemAlloc, &pointer, count * sizeof(T));
+    SEQOPS_CHECKED(cuMemsetD8, pointer, 0, count * sizeof(T));
+    return reinterpret_cast<T*>(pointer);
   }
 
   void* elements(Format format, int64_t count) {
@@ -33,7 +35,7 @@ class Buffers {
     std::vector<T> values(count);
     for (int64_t i = 0; i < count; ++i) values[i] = pattern[i % pattern.size()];
     T* pointer = zeros<T>(count);
-    check(cudaMemcpy(pointer, values.data(), count * sizeof(T), cudaMemcpyHostToDevice), "copying");
+    SEQOPS_CHECKED(cuMemcpyHtoD, CUdeviceptr(pointer), values.data(), count * sizeof(T));
     return pointer;
   }
 
@@ -42,29 +44,30 @@ class Buffers {
   }
 
  private:
-  std::vector<void*> pointers_;
+  std::vector<CUdeviceptr> pointers_;
 };
 
-void false_alarm();
+void false_alarm(Stream& stream);
 
 namespace rnn {
-void persistent_cells(Format format);
-void persistent_holdings(Format format);
-void streamed_layers(Format format);
+void forward_cells(Format format, Stream& stream);
+void backward_cells(Format format, Stream& stream);
+void persistent_gemms(Format format, Stream& stream);
+void streamed_layers(Format format, Stream& stream);
 }  // namespace rnn
 
 namespace conv {
-void dense_layers(Format format);
-void depthwise_layers(Format format);
-void few_channel_layers(Format format);
+void dense_layers(Format format, Stream& stream);
+void depthwise_layers(Format format, Stream& stream);
+void few_channel_layers(Format format, Stream& stream);
 }  // namespace conv
 
 namespace ctc {
-void lattices(Format format);
+void lattices(Format format, Stream& stream);
 }
 
 namespace dropout {
-void masks(Format format);
+void masks(Format format, Stream& stream);
 }
 
 }  // namespace seqops

@@ -1,101 +1,113 @@
-#include <algorithm>
-#include <cmath>
 #include <set>
 #include <tuple>
 
 #include "parts.h"
 #include "rnn/launchers.h"
-#include "rnn/planner/streamed_plan.h"
 
 namespace seqops::rnn {
 namespace {
 
-constexpr CellKind kCells[] = {CellKind::kLstm, CellKind::kGru, CellKind::kElman};
-constexpr int64_t kAmpleWorkspace = int64_t(1) << 30;
+constexpr const char* kCells[] = {"lstm", "gru", "rnn"};
 
-Problem problem_for(const Shape& s, int64_t workspace_bytes, Buffers& buffers) {
-  const bool lstm = s.cell == CellKind::kLstm, gru = s.cell == CellKind::kGru;
-  const int64_t rows = s.instances * s.rows, states = rows * s.directions * s.units;
+struct Layer {
+  std::string cell;
+  Format format;
+  bool backward;
+  int rows, directions, units;
+
+  Shape shape() const {
+    const auto [gates, biases] = cell_named(cell, format).counts;
+    return {gates, biases, format, backward, 1, rows, directions, units};
+  }
+};
+
+void run(const Layer& layer, const Plan& plan, Stream& stream) {
+  const bool lstm = layer.cell == "lstm", gru = layer.cell == "gru";
+  Problem p{layer.shape(), 4, 1.f};
+  Buffers buffers;
+  const int64_t states = p.rows * p.directions * p.units;
   const auto sequence = [&](int count) {
-    return count ? buffers.elements(s.format, states * s.steps * count) : nullptr;
+    return buffers.elements(p.format, states * p.steps * count);
   };
-  const auto state = [&](bool has) { return has ? buffers.zeros<float>(states) : nullptr; };
-  Problem p{s};
-  p.options = {false, INFINITY};
-  p.weights = buffers.elements(s.format, s.layers() * s.units * s.units * s.gates());
-  p.bias = buffers.zeros<float>(s.layers() * s.biases() * s.units);
-  p.lengths = buffers.wild_lengths(rows, s.steps);
-  p.resets = buffers.repeated<uint8_t>(rows * s.steps, {0, 0, 1, 0, 0});
-  p.gates_in = p.gates_out = sequence(s.gates());
+  const auto state = [&](int count) { return buffers.zeros<float>(states * count); };
+  p.weights = buffers.elements(p.format, p.layers() * p.units * p.units * p.gates);
+  p.bias = buffers.zeros<float>(p.layers() * p.biases * p.units);
+  p.lengths = buffers.wild_lengths(p.rows, p.steps);
+  p.resets = buffers.repeated<uint8_t>(p.rows * p.steps, {0, 0, 1, 0, 0});
+  p.gates_in = p.gates_out = sequence(p.gates);
   p.extra_in = p.extra_out = sequence(lstm || gru);
-  p.h_prev = sequence(!s.backward || gru), p.y = sequence(1);
-  p.h_in = state(true), p.h_out = state(true), p.c_in = state(lstm), p.c_out = state(lstm);
-  if (s.backward) p.bias_gradient = buffers.zeros<float>(states * s.biases());
-  p.workspace = buffers.zeros<char>(workspace_bytes), p.workspace_bytes = workspace_bytes;
-  return p;
+  p.h_prev = sequence(!p.backward || gru), p.y = sequence(1);
+  p.h_in = state(1), p.h_out = state(1), p.c_in = state(lstm), p.c_out = state(lstm);
+  p.bias_gradient = state(p.backward * p.biases);
+  p.workspace = buffers.zeros<char>(plan.workspace_bytes), p.workspace_bytes = plan.workspace_bytes;
+  run_plan(cell_named(layer.cell, p.format, false, true), p, plan, stream);
 }
+
+using Kinds = std::set<std::pair<Scope, int>>;
 
 // Runs the smallest plan for each value of `kind(plan)` that is not yet `covered`.
 template <class Kind>
-void run_new_plans(const Shape& shape, std::set<std::pair<Scope, int>>& covered, Kind kind) {
-  std::vector<Plan> plans = all_plans(shape, current_device(), kAmpleWorkspace, {});
+void run_new_plans(const Layer& layer, Kinds& covered, Stream& stream, Kind kind) {
+  std::vector<Plan> plans = all_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
   std::ranges::stable_sort(plans, {},
                            [](const Plan& plan) { return plan.blocks * plan.groups_per_layer; });
   for (const Plan& plan : plans) {
-#ifdef SEQOPS_FOR_RACECHECK
-    if (plan.tiles > 1) continue;  // see false_alarm.cu
-#endif
-    if (!covered.emplace(plan.scope, kind(plan)).second) continue;
-    Buffers buffers;
-    run_persistent(problem_for(shape, plan.workspace_bytes, buffers), plan, nullptr);
+    if (stream.device().target.for_racecheck && plan.tiles > 1) continue;  // see false_alarm.cc
+    if (covered.emplace(plan.scope, kind(plan)).second) run(layer, plan, stream);
+  }
+}
+
+void persistent_cells(Format format, bool backward, Stream& stream) {
+  // A block's tiles work alike for all cells, so each format tries them with one.
+  const char* tiled = kCells[int(format) % 3];
+  for (const char* cell : kCells) {
+    Kinds covered;
+    run_new_plans({cell, format, backward, 11, 2, 56}, covered, stream,
+                  [](const Plan& plan) { return plan.units_per_thread; });
+    // So few units that a block has room for many tiles.
+    if (cell == tiled) {
+      run_new_plans({cell, format, backward, 23, 1, 16}, covered, stream,
+                    [](const Plan& plan) { return -plan.units_per_thread - 8 * (plan.tiles > 2); });
+    }
+    // Fewer units than a block owns.
+    for (const int units : {1, 2, 4}) {
+      run_new_plans({cell, format, backward, 11, 2, units}, covered, stream,
+                    [&](const Plan& plan) { return 8 * units + plan.units_per_thread; });
+    }
   }
 }
 
 }  // namespace
 
-void persistent_cells(Format format) {
-  for (const bool backward : {false, true}) {
-    for (const CellKind cell : kCells) {
-      std::set<std::pair<Scope, int>> covered;
-      run_new_plans({cell, format, backward, 1, 11, 4, 2, 56}, covered,
-                    [](const Plan& plan) { return plan.units_per_thread; });
-      // So few units that a block has room for many tiles.
-      run_new_plans({cell, format, backward, 1, 23, 4, 1, 16}, covered,
-                    [](const Plan& plan) { return -plan.units_per_thread - 8 * (plan.tiles > 2); });
-      // Fewer units than a block owns.
-      for (const int units : {1, 2, 4}) {
-        run_new_plans({cell, format, backward, 1, 11, 4, 2, units}, covered,
-                      [&](const Plan& plan) { return 8 * units + plan.units_per_thread; });
-      }
-    }
-  }
-}
+void forward_cells(Format format, Stream& stream) { persistent_cells(format, false, stream); }
+void backward_cells(Format format, Stream& stream) { persistent_cells(format, true, stream); }
 
-void persistent_holdings(Format format) {
+void persistent_gemms(Format format, Stream& stream) {
   for (const bool backward : {false, true}) {
-    std::set<std::pair<Scope, int>> covered;
+    Kinds covered;
     for (int units = 24; units < 1024; units += 32) {
-      for (const CellKind cell : kCells) {
-        run_new_plans({cell, format, backward, 1, 2, 3, 1, units}, covered,
-                      [](const Plan& plan) { return plan.holding; });
+      for (const char* cell : kCells) {
+        run_new_plans({cell, format, backward, 2, 1, units}, covered, stream, [](const Plan& plan) {
+          return 4 * plan.stack + (plan.shared_slots() ? 0 : std::min(plan.passes, 2));
+        });
       }
     }
   }
 }
 
-void streamed_layers(Format format) {
+void streamed_layers(Format format, Stream& stream) {
   // With three multiprocessors, a block serves several tiles.
-  Device small = current_device();
+  Device small = stream.device();
   small.multiprocessors = 3;
   for (const bool backward : {false, true}) {
-    for (const auto& [cell, rows, units, device] :
-         {std::tuple{CellKind::kLstm, 11, 136, current_device()},
-          {CellKind::kGru, 131, 40, small},
-          {CellKind::kElman, 3, 72, small}}) {
-      const Shape shape{cell, format, backward, 1, rows, 3, 2, units};
-      Buffers buffers;
-      run_streamed(problem_for(shape, StreamedPlan(shape, device).workspace_bytes, buffers), device,
-                   nullptr);
+    for (const auto& [cell, rows, units, device] : {std::tuple{"lstm", 11, 136, stream.device()},
+                                                    {"gru", 131, 40, small},
+                                                    {"rnn", 3, 72, small}}) {
+      const Layer layer{cell, format, backward, rows, 2, units};
+      Plan plan{{Scope::kStreamed}};
+      plan.workspace_bytes = streamed_plan(layer.shape(), device).workspace_bytes;
+      Stream limited(device, nullptr);
+      run(layer, plan, limited);
     }
   }
 }

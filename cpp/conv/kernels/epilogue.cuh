@@ -1,10 +1,17 @@
 // What every convolution kernel does with a finished sum: bias, activation, mask and store.
 #pragma once
 
-#include "conv/problem.h"
+#include "conv/kernels/arguments.h"
 #include "device/math.cuh"
 
 namespace seqops::conv {
+
+// The same pass, with its activation known to the compiler.
+template <Activation kActivation>
+__device__ inline Pass specialised(Pass pass) {
+  pass.activation = kActivation;
+  return pass;
+}
 
 template <bool kExact>
 __device__ inline float sigmoid(float x) {

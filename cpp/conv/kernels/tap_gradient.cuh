@@ -4,7 +4,7 @@
 // the other is infinite or NaN, so that a sum comes out as NaN, they compute that sum again here.
 #pragma once
 
-#include "conv/problem.h"
+#include "conv/kernels/arguments.h"
 
 namespace seqops::conv {
 

@@ -1,101 +1,58 @@
-// What the tensor-core depthwise kernels share. They serve 16-bit data with a stride of 1, where
-// many taps would leave the sliding window bound by arithmetic.
-//
-// A 32-bit word holds two channels at one position, so eight positions of a pair of channels make
-// K of one mma.sync. Half of each MMA is spent on keeping the two apart. A block takes
-// 64 channels, eight to a warp, and a tile of positions that lie a dilation apart.
+// A depthwise pass on tensor cores, forward or transposed.
 #pragma once
 
-#include "conv/kernels/epilogue.cuh"
+#include "conv/kernels/toeplitz_redo.cuh"
+#include "conv/kernels/toeplitz_slider.cuh"
 
 namespace seqops::conv::toeplitz {
 
-constexpr int kThreads = 256, kChannels = 64, kPairs = 4;
-// Eight positions and kMostTaps taps span kSteps runs of eight.
-constexpr int kSteps = 5, kMostTaps = 8 * kSteps - 7;
-// A tile is eight strips, which are the columns or K of an MMA.
-constexpr int kStrip = 16, kTile = 8 * kStrip, kWindow = kTile + 8 * (kSteps - 1);
+constexpr int kStages = kPassStages;
 
-inline bool serves(const Problem& p) {
-  return element_bytes(p.format) == 2 && p.stride == 1 && !p.starts && p.taps > 8 &&
-         p.taps <= kMostTaps && p.input.channels % 8 == 0 &&
-         p.output.steps / p.dilation >= kTile / 2 && p.dilation <= 1 << 16 &&
-         device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= 160 * 1024;
+// Not inlined, or it would cost the main loop registers.
+template <class Element>
+__device__ __noinline__ void redo(const Problem& p, const Pass& pass, int splits) {
+  const Share share(p, splits, ptx::kept(blockIdx.x));
+  const Side& write = pass.transposed ? p.input : p.output;
+  redo_pass<Element>(p, pass, write, share.instance, share.warp_channel(),
+                     Walk(p, write.steps, share, splits));
 }
 
-constexpr int kWindowBytes = kWindow * 128, kTileBytes = kTile * 128;
+template <class Math, int kAllChannels, int kDilation, bool kTransposed, Activation kActivation>
+__global__ __launch_bounds__(kThreads, 2) void toeplitz_convolution(
+    const __grid_constant__ PassArguments arguments) {
+  const Problem p = with_sizes<kAllChannels, kDilation>(arguments.problem);
+  Pass pass = specialised<kActivation>(arguments.pass);
+  pass.transposed = kTransposed;
+  const int splits = arguments.parts;
+  using Element = typename Math::Element;
+  extern __shared__ __align__(128) char shared[];
+  const uint32_t windows = ptx::shared_address(shared), staged = windows + kStages * kWindowBytes;
+  const Side &read = pass.transposed ? p.output : p.input,
+             &write = pass.transposed ? p.input : p.output;
+  const Share share(p, splits);
+  const int behind = reach_behind(p, pass.transposed);
+  Walk walk(p, write.steps, share, splits), ahead = walk;
+  const auto fill_next = [&](int stage) {
+    if (ahead.left > 0)
+      fill<kWindow, Element>(windows + stage * kWindowBytes, read, ahead.row, share.first_channel,
+                             ahead.first() - behind, p.dilation);
+    ptx::cp_async_commit_group();
+    ahead.next();
+  };
+  for (int stage = 0; stage < kStages - 1; ++stage) fill_next(stage);
 
-// How far a tile's window starts before it.
-constexpr int reach_behind(const Problem& p, bool transposed) {
-  return transposed ? (p.taps - 1) * p.dilation - p.padding : p.padding;
-}
-
-constexpr int tile_count(int positions, int dilation) {
-  return dilation * ceil_div(ceil_div(positions, dilation), kTile);
-}
-
-// Where a line's 16 bytes for `warp` lie. A quarter of a warp reads four neighbouring lines of two
-// strips, or two neighbouring lines of four strips two apart; each meets every bank once.
-__device__ inline int place(int line, int warp) {
-  const int strip = line / kStrip;
-  return line * 128 + (warp ^ line % 4 ^ strip % 2 * 4 ^ strip & 6) * 16;
-}
-
-// kThreads threads start copying kLines positions of one example, with zeros outside its length.
-template <int kLines, class Element>
-__device__ inline void fill(uint32_t to, const Side& side, int64_t row, int first_channel,
-                            int first, int dilation) {
-  const int chunk = threadIdx.x % 8, channel = first_channel + 8 * chunk;
-  const uint32_t length = channel < side.channels ? side.length(row) : 0;
-  const int line = threadIdx.x % kThreads / 8;
-  int position = first + line * dilation;
-  const Element* from = static_cast<const Element*>(side.data) +
-                        (row * side.steps + position) * side.channels + channel;
-#pragma unroll
-  for (int pass = 0; pass < kLines / 32; ++pass) {
-    ptx::cp_async(to + place(32 * pass + line, chunk), from, uint32_t(position) < length);
-    position += 32 * dilation, from += int64_t(32 * dilation) * side.channels;
+  const Slider<Math> slider(p, pass, share.instance, share.first_channel);
+  bool finite = true;
+#pragma unroll 1
+  for (int stage = 0; walk.left > 0; walk.next(), stage = (stage + 1) % kStages) {
+    ptx::cp_async_wait_group<kStages - 2>();
+    __syncthreads();
+    fill_next((stage + kStages - 1) % kStages);
+    finite &= slider.run(windows + stage * kWindowBytes, staged, write, walk);
   }
+  __syncthreads();
+  if (!__all_sync(ptx::kAllLanes, finite))
+    redo<Element>(afresh(arguments.problem), afresh(arguments.pass), ptx::kept(splits));
 }
-
-// The channels, and the split of one instance's tiles, that this block takes.
-struct Share {
-  int first_channel, split, instance;
-
-  __device__ Share(const Problem& p, int splits, unsigned block = blockIdx.x) {
-    Digits digits{block};
-    first_channel = digits.take(ceil_div(p.input.channels, kChannels)) * kChannels;
-    split = digits.take(splits), instance = digits.rest;
-  }
-  // The first of the warp's eight.
-  __device__ int warp_channel() const { return first_channel + threadIdx.x % kThreads / 32 * 8; }
-};
-
-// A block's walk through its split of all examples' tiles.
-struct Walk {
-  int64_t row;
-  int start, phase, left;
-  const int positions, dilation;
-
-  __device__ Walk(const Problem& p, int positions, const Share& share, int splits)
-      : positions(positions), dilation(p.dilation) {
-    const int tiles = tile_count(positions, dilation);
-    const int64_t all = int64_t(p.rows) * tiles, count = ceil_div(all, splits),
-                  begin = count * share.split;
-    const int tile = begin % tiles;
-    row = int64_t(share.instance) * p.rows + begin / tiles, left = std::min(count, all - begin);
-    phase = tile % dilation, start = (tile - phase) * kTile;
-  }
-  __device__ int first() const { return start + phase; }
-  __device__ void next() {
-    if (--left, ++phase == dilation) phase = 0, start += dilation * kTile;
-    if (start >= positions) start = 0, ++row;
-  }
-};
-
-void run(const Problem& problem, const Pass& pass, cudaStream_t stream);
-// Needs `reach_behind(problem, true) >= 0`. `input_gradient` may be null.
-void gradients(const Problem& problem, const WeightSums& sums, const void* weights,
-               void* input_gradient, cudaStream_t stream);
 
 }  // namespace seqops::conv::toeplitz

@@ -5,7 +5,7 @@
 // after the block's last store, from only the inputs that each output reads.
 #pragma once
 
-#include "conv/kernels/toeplitz.cuh"
+#include "conv/kernels/toeplitz_tiles.cuh"
 
 namespace seqops::conv::toeplitz {
 

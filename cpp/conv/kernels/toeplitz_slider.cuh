@@ -2,7 +2,7 @@
 // positions read to eight written, and each column of an MMA slides along its own strip.
 #pragma once
 
-#include "conv/kernels/toeplitz.cuh"
+#include "conv/kernels/toeplitz_tiles.cuh"
 
 namespace seqops::conv::toeplitz {
 

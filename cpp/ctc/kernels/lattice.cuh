@@ -9,17 +9,13 @@
 // Walked backwards, with its labels reversed too, the lattice obeys the same rule.
 #pragma once
 
-#include "ctc/problem.h"
+#include "ctc/kernels/arguments.h"
 #include "device/ptx.cuh"
 
 namespace seqops::ctc {
 
 // Emissions are loaded this many frames ahead.
 constexpr int kFramesAhead = 8;
-
-inline int lattice_threads(const Problem& p) {
-  return std::min(round_up(p.labels + 1, 32), kStripPairs);
-}
 
 // With kStrips, the labels at the end of one strip reach the next through `edges`.
 template <bool kStrips, class Walker>

@@ -1,97 +1,118 @@
-// What the warps of a persistent kernel share: their place in the plan, their buffers, and the way
-// that data passes between the GEMM and the cells.
+// What the warps of a persistent kernel share: their place in the plan, and their buffers.
 //
-// A tile goes round two channels. The operand goes from cell warps to GEMM warps, and the sums
-// come back. One channel stays in the block; the other crosses the block group (plan.h says which).
-// Neither needs a signal that a buffer is free again: nothing can be written for round r + 2 until
-// everyone has answered round r + 1, and so has read round r. Two copies are therefore enough.
+// A tile goes round two channels. The operand goes from cell warps to GEMM warps, and the sums come
+// back. One channel stays in the block, and the other crosses the block group: persistent_plan.h
+// says which. An exchange has a sender and a receiver for each channel that it can carry.
+//
+// No channel needs a signal that a buffer is free again. Nothing can be written for round r + 2
+// until everyone has answered round r + 1, and so has read round r. Two copies are therefore
+// enough.
 #pragma once
 
+#include "rnn/kernels/persistent_plan.h"
 #include "rnn/kernels/units.cuh"
-#include "rnn/persistent.h"
 
 namespace seqops::rnn {
 
 extern __shared__ __align__(128) char persistent_shared[];
 
-// Columns 2j and 2j + 1 of a GEMM are rows j and upper_row(j) of the tile. A tile of four rows
+// Columns 2j and 2j + 1 of an MMA are rows j and upper_row(j) of the tile. A tile of four rows
 // then needs only half the stores, and the two rows' parities put them in different banks.
 constexpr int upper_row(int lower) { return 4 + (lower ^ 1); }
 constexpr int column_of(int row) { return row < 4 ? 2 * row : 2 * (row - 4 ^ 1) + 1; }
 
-template <bool kBackward_, Scope kScope_>
-struct BlockGroup {
-  static constexpr bool kBackward = kBackward_;
-  static constexpr Scope kScope = kScope_;
-  const Problem& problem;
-  const Plan& plan;
-  int rank, slot, layer, first_row;
-  uint32_t shared;  // the address of persistent_shared
+// `Config` is what the launcher writes for one kernel.
+template <class Config>
+struct BlockGroup : Config {
+  using Config::kBackward, Config::kPlan;
+  using Element = typename Config::Math::Element;
+  static constexpr int kSize = sizeof(Element);
+  // From one chunk of a row's operand to the next.
+  static constexpr int kChunkStride = kBackward ? kChunkBytes : kTileRows * kChunkBytes;
 
-  __device__ explicit BlockGroup(const PersistentArguments& a) : problem(a.problem), plan(a.plan) {
-    rank = kScope == Scope::kBlock ? 0 : blockIdx.x % plan.blocks, slot = blockIdx.x / plan.blocks;
+  const Problem& problem;
+  int rank, layer, first_row;
+  uint32_t shared;  // the address of persistent_shared
+  char* mailboxes;  // the group's own
+
+  __device__ BlockGroup(const Problem& p, const PersistentArguments& arguments) : problem(p) {
+    const uint32_t in_launch = blockIdx.x / kPlan.blocks, group = arguments.first_group + in_launch;
+    rank = blockIdx.x % kPlan.blocks;
+    layer = group / arguments.groups_per_layer;
+    first_row = group % arguments.groups_per_layer * kPlan.tiles * kPlan.rows;
     shared = ptx::kept(ptx::shared_address(persistent_shared));
-    const int group = a.first_group + slot;
-    layer = group / plan.groups_per_layer;
-    first_row = group % plan.groups_per_layer * plan.tiles * plan.rows;
+    mailboxes = arguments.mailboxes + in_launch * (2 * kPlan.tiles * kPlan.mailbox_bytes);
   }
 
-  // The longest of the block group's rows. All lanes of a warp must call this.
+  // The longest of the group's rows. All lanes of a warp must call this.
   __device__ int steps() const {
     int longest = 0;
-    const int end = min(first_row + plan.tiles * plan.rows, problem.rows);
+    const int end = min(first_row + kPlan.tiles * kPlan.rows, problem.rows);
+#pragma unroll 1
     for (int row = first_row + threadIdx.x % 32; row < end; row += 32) {
       longest = max(longest, row_length(problem, layer / problem.directions, row));
     }
     return __reduce_max_sync(ptx::kAllLanes, longest);
   }
 
-  // Where byte `at` of a row's h lies in the forward operand. In a mailbox it is in the order of
-  // the lanes that read it, so that they ask L2 for whole lines. In shared memory, narrow pieces
-  // rotate their rows, so that a chunk's load meets every bank once.
-  __device__ int place_in_h(int row, int at) const {
-    if constexpr (kScope == Scope::kGrid) {
-      return (at / kChunkBytes * kTileRows + column_of(row)) * kChunkBytes + at % kChunkBytes;
-    }
-    const int piece = at / plan.piece_bytes, turn = 2 * (at % kChunkBytes / plan.piece_bytes);
-    return (piece * kTileRows + (row + turn) % kTileRows) * plan.piece_bytes +
-           at % plan.piece_bytes;
+  // Where byte `at` of a row lies in an operand in shared memory. Forward, narrow runs rotate their
+  // rows, so that a chunk's load meets every bank once.
+  __device__ static int place_in_operand(uint32_t row, uint32_t at) {
+    if constexpr (kBackward) return row * kPlan.operand_stride + at;
+    const uint32_t run = at / kPlan.run_bytes, turn = 2 * (at % kChunkBytes / kPlan.run_bytes);
+    return (run * kTileRows + (row + turn) % kTileRows) * kPlan.run_bytes + at % kPlan.run_bytes;
   }
 
   // The offset in shared memory of a tile's first copy, and from there to a round's.
-  __device__ int operand(int tile) const { return kBarrierBytes + 2 * tile * plan.operand_bytes; }
-  __device__ int operand_copy(int round) const {
-    return kScope == Scope::kBlock ? 0 : (round & 1) * plan.operand_bytes;
+  __device__ static int operand(int tile) { return kBarrierBytes + 2 * tile * kPlan.operand_bytes; }
+  __device__ static int operand_copy(int round) {
+    return kPlan.scope == Scope::kBlock ? 0 : (round & 1) * kPlan.operand_bytes;
   }
-  __device__ int sums(int tile) const {
-    return plan.sums_start + (tile << doubles_sums(kScope, kBackward)) * plan.sums_bytes;
+  __device__ static int sums(int tile) {
+    return kPlan.sums_start + tile * kPlan.sums_copies * kPlan.sums_bytes;
   }
-  __device__ int sums_copy(int round) const {
-    return doubles_sums(kScope, kBackward) ? (round & 1) * plan.sums_bytes : 0;
-  }
-
-  // Hand-overs inside the block use one named barrier per tile and channel. A grid also uses that
-  // of the crossing channel, to poll only once its own part is on the way. The other blocks' parts
-  // come at about the same time, and polling sooner would hold them up.
-  __device__ int parties() const { return 32 * plan.gemm_warps + plan.tile_threads; }
-  __device__ void give_operand(int tile) const { ptx::bar_arrive(1 + tile, parties()); }
-  __device__ void take_operand(int tile) const { ptx::bar_sync(1 + tile, parties()); }
-  __device__ void give_sums(int tile) const { ptx::bar_arrive(8 + tile, parties()); }
-  __device__ void take_sums(int tile) const { ptx::bar_sync(8 + tile, parties()); }
-
-  // In a cluster, the crossing channel counts its bytes on one barrier per tile and copy.
-  __device__ static int barrier_offset(int tile, int round) { return 16 * tile + 8 * (round & 1); }
-  __device__ uint32_t byte_barrier(int tile, int round) const {
-    return shared + barrier_offset(tile, round);
-  }
-  __device__ void await_crossing(int tile, int round) const {
-    ptx::mbarrier_wait(byte_barrier(tile, round), round >> 1 & 1);
+  __device__ static int sums_copy(int round) {
+    return kPlan.sums_copies == 2 ? (round & 1) * kPlan.sums_bytes : 0;
   }
 
-  // In a grid, it goes through a mailbox in global memory.
-  __device__ char* mailbox(int tile, int round) const {
-    return problem.workspace + plan.weight_bytes +
-           uint32_t((2 * (slot * plan.tiles + tile) + (round & 1)) * plan.mailbox_bytes);
+  // Hand-overs inside the block use one named barrier per tile and channel.
+  static constexpr int kParties = 32 * kPlan.gemm_warps + kPlan.tile_threads;
+  __device__ static void give_operand(int tile) { ptx::bar_arrive(1 + tile, kParties); }
+  __device__ static void take_operand(int tile) { ptx::bar_sync(1 + tile, kParties); }
+  __device__ static void give_sums(int tile) { ptx::bar_arrive(1 + kMaxTiles + tile, kParties); }
+  __device__ static void take_sums(int tile) { ptx::bar_sync(1 + kMaxTiles + tile, kParties); }
+};
+
+// A cell thread's place in its tile. Threads are in the order of what crosses between blocks.
+template <class Group>
+struct ThreadCoords {
+  static constexpr KernelPlan kPlan = Group::kPlan;
+  int tile, warp, thread, row, unit;
+  bool taken;  // the last warp of a tile may have threads left over
+
+  __device__ explicit ThreadCoords(uint32_t cell_thread) {
+    constexpr uint32_t kPerRun = kPlan.run_bytes / Group::kSize / kPlan.units_per_thread;
+    const uint32_t in_tile = cell_thread % kPlan.tile_threads;
+    tile = __shfl_sync(ptx::kAllLanes, cell_thread / kPlan.tile_threads, 0);
+    if (kPlan.tiles == 1) tile = 0;
+    warp = in_tile / 32;
+    taken = in_tile < kPlan.rows * kPlan.units / kPlan.units_per_thread;
+    thread = taken ? in_tile : 0;
+    row = thread / kPerRun % kPlan.rows;
+    unit = (thread / kPerRun / kPlan.rows * kPerRun + thread % kPerRun) * kPlan.units_per_thread;
+  }
+
+  __device__ bool leads() const { return taken && thread == 0; }
+};
+
+// The GEMM warps serve the tiles in turn, once in each round.
+template <int kTiles>
+struct Turn {
+  int tile = 0, round = 0, index = 0;
+
+  __device__ Turn next() const {
+    const bool last = kTiles == 1 || tile + 1 == kTiles;
+    return {last ? 0 : tile + 1, round + last, index + 1};
   }
 };
 

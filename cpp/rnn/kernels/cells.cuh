@@ -12,7 +12,7 @@
 #pragma once
 
 #include "device/ptx.cuh"
-#include "rnn/problem.h"
+#include "rnn/kernels/arguments.h"
 
 namespace seqops::rnn {
 
@@ -54,23 +54,23 @@ struct Saved {
 };
 
 // `extra` is the cell state before the step.
-template <bool kExact>
+template <bool kExact, bool kClips>
 struct Lstm {
   using Act = Activations<kExact>;
-  static constexpr int kGates = 4, kBiases = 4;
+  static constexpr int kGates = kLstm.gates, kBiases = kLstm.biases;
   static constexpr bool kHasExtra = true, kReadsHPrev = false, kUnbounded = false;
   __device__ static constexpr int hidden_side(int gate) { return gate; }
 
   __device__ static float clamp(float c, float clip) {
-    return fabsf(c) > clip ? copysignf(clip, c) : c;
+    return kClips && fabsf(c) > clip ? copysignf(clip, c) : c;
   }
 
-  __device__ static Saved<4> forward(CellOptions options, const float* x, const float* p,
-                                     const float* bias, State& state) {
+  __device__ static Saved<4> forward(float clip, const float* x, const float* p, const float* bias,
+                                     State& state) {
     const Saved<4> s{{x[0] + p[0], x[1] + p[1], x[2] + p[2], x[3] + p[3]}, state.c};
     const float i = Act::sigmoid(s.gates[0] + bias[0]), f = Act::sigmoid(s.gates[1] + bias[1]);
     const float g = Act::tanh(s.gates[2] + bias[2]), o = Act::sigmoid(s.gates[3] + bias[3]);
-    state.c = clamp(fmaf(f, state.c, i * g), options.clip);
+    state.c = clamp(fmaf(f, state.c, i * g), clip);
     state.h = o * Act::tanh(state.c);
     return s;
   }
@@ -79,15 +79,14 @@ struct Lstm {
     float h_to_c, c_to_i, c_to_f, c_to_g, c_to_c, h_to_o;
   };
 
-  __device__ static Jacobian jacobian(CellOptions options, const Saved<4>& s, float,
-                                      const float* bias) {
+  __device__ static Jacobian jacobian(float clip, const Saved<4>& s, float, const float* bias) {
     const Dual i = Act::dual_sigmoid(s.gates[0] + bias[0]);
     const Dual f = Act::dual_sigmoid(s.gates[1] + bias[1]);
     const Dual g = Act::dual_tanh(s.gates[2] + bias[2]);
     const Dual o = Act::dual_sigmoid(s.gates[3] + bias[3]);
     const float c = fmaf(f.value, s.extra, i.value * g.value);
-    const Dual out = Act::dual_tanh(clamp(c, options.clip));
-    const float open = fabsf(c) > options.clip ? 0.f : 1.f;
+    const Dual out = Act::dual_tanh(clamp(c, clip));
+    const float open = kClips && fabsf(c) > clip ? 0.f : 1.f;
     return {o.value * out.slope,      open * i.slope * g.value, open * f.slope * s.extra,
             open * i.value * g.slope, open * f.value,           o.slope * out.value};
   }
@@ -105,11 +104,11 @@ struct Lstm {
 template <bool kExact>
 struct Gru {
   using Act = Activations<kExact>;
-  static constexpr int kGates = 3, kBiases = 4;
+  static constexpr int kGates = kGru.gates, kBiases = kGru.biases;
   static constexpr bool kHasExtra = true, kReadsHPrev = true, kUnbounded = false;
   __device__ static constexpr int hidden_side(int gate) { return gate == 2 ? 3 : gate; }
 
-  __device__ static Saved<3> forward(CellOptions, const float* x, const float* p, const float* bias,
+  __device__ static Saved<3> forward(float, const float* x, const float* p, const float* bias,
                                      State& state) {
     const Saved<3> s{{x[0] + p[0], x[1] + p[1], x[2]}, p[2]};
     const float r = Act::sigmoid(s.gates[0] + bias[0]), z = Act::sigmoid(s.gates[1] + bias[1]);
@@ -122,8 +121,7 @@ struct Gru {
     float to[4], to_h;
   };
 
-  __device__ static Jacobian jacobian(CellOptions, const Saved<3>& s, float h_prev,
-                                      const float* bias) {
+  __device__ static Jacobian jacobian(float, const Saved<3>& s, float h_prev, const float* bias) {
     const Dual r = Act::dual_sigmoid(s.gates[0] + bias[0]);
     const Dual z = Act::dual_sigmoid(s.gates[1] + bias[1]);
     const float hidden = s.extra + bias[3];
@@ -140,24 +138,24 @@ struct Gru {
 };
 
 // The gate is saved with its bias, so that rounding cannot move it across ReLU's corner.
-template <bool kExact>
+template <bool kExact, bool kRelu>
 struct Elman {
   using Act = Activations<kExact>;
-  static constexpr int kGates = 1, kBiases = 1;
+  static constexpr int kGates = kElman.gates, kBiases = kElman.biases;
   static constexpr bool kHasExtra = false, kReadsHPrev = false, kUnbounded = true;
   __device__ static constexpr int hidden_side(int gate) { return gate; }
 
-  __device__ static Saved<1> forward(CellOptions options, const float* x, const float* p,
-                                     const float* bias, State& state) {
+  __device__ static Saved<1> forward(float, const float* x, const float* p, const float* bias,
+                                     State& state) {
     const float z = x[0] + bias[0] + p[0];
-    state.h = options.relu ? (z < 0.f ? 0.f : z) : Act::tanh(z);
+    state.h = kRelu ? (z < 0.f ? 0.f : z) : Act::tanh(z);
     return {{z}, 0.f};
   }
 
   using Jacobian = float;
 
-  __device__ static Jacobian jacobian(CellOptions options, const Saved<1>& s, float, const float*) {
-    return options.relu ? float(s.gates[0] > 0.f) : Act::dual_tanh(s.gates[0]).slope;
+  __device__ static Jacobian jacobian(float, const Saved<1>& s, float, const float*) {
+    return kRelu ? float(s.gates[0] > 0.f) : Act::dual_tanh(s.gates[0]).slope;
   }
 
   __device__ static void backward(const Jacobian& slope, State& d, float* out) {
@@ -166,18 +164,5 @@ struct Elman {
     d.h = 0.f;
   }
 };
-
-// Calls `function` with the cell of `kind`.
-#pragma nv_exec_check_disable
-template <bool kExact, class Function>
-__host__ __device__ inline void with_cell(CellKind kind, Function function) {
-  if (kind == CellKind::kLstm) {
-    function(Lstm<kExact>{});
-  } else if (kind == CellKind::kGru) {
-    function(Gru<kExact>{});
-  } else {
-    function(Elman<kExact>{});
-  }
-}
 
 }  // namespace seqops::rnn

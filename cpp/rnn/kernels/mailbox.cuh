@@ -9,13 +9,15 @@
 
 namespace seqops::rnn::mailbox {
 
+constexpr uint32_t kTag = 1;
+
 __device__ inline uint32_t tag_of(int round) { return ~round >> 1 & 1; }
 
 // Rounds `x` so that as an Element it has no need of its lowest bit.
 template <class Element>
 __device__ inline float spare_a_bit(float x) {
   if constexpr (sizeof(Element) == 4) return x;
-  constexpr int kKept = std::is_same_v<Element, __half> ? 9 : 6;
+  constexpr int kKept = std::is_same_v<Element, Float16> ? 9 : 6;
   const float raised =
       fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000u), 0.5f / (1 << kKept), x);
   return __uint_as_float(__float_as_uint(raised) & ~0u << (23 - kKept));
@@ -23,7 +25,7 @@ __device__ inline float spare_a_bit(float x) {
 
 template <class Packet>
 __device__ inline void post(char* to, Packet packet, int round) {
-  packet.words[0] = packet.words[0] & ~1u | tag_of(round);
+  packet.words[0] = packet.words[0] & ~kTag | tag_of(round);
   ptx::st_relaxed_b128(to, packet.words);
 }
 
@@ -40,46 +42,63 @@ __device__ inline void collect(Packet (&packets)[kMost], const char* from, int s
     missing = 0;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      if ((packets[i].words[0] ^ tag) & 1)
+      if ((packets[i].words[0] ^ tag) & kTag)
         ptx::ld_relaxed_b128(packets[i].words, from + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;
-  } while (missing & 1);
+  } while (missing & kTag);
 }
 
-// The same by way of shared memory, where the packets lie `stride` apart too. It takes a little
-// longer, but needs no registers, so any number can be on their way at once. It relies on the
-// hardware copying an aligned packet as one, which PTX promises only for `collect`'s loads.
+// Brings `count` packets, at most kMost, into shared memory. They lie kStride apart on both sides.
+template <int kMost, int kStride>
 struct Delivery {
   uint32_t to;
   const char* from;
-  int stride, count;
+  int count;
 
+  // `start` and `finish` need no registers, so any number of packets can be on their way at once.
+  // They are only for an architecture that `has_atomic_cp_async`.
   __device__ void start() const {
     each([&](int at) { ptx::cp_async(to + at, from + at); });
     ptx::cp_async_commit_group();
   }
 
-  // `followed` says that one more delivery has started since.
-  __device__ void finish(int round, bool followed) const {
-    followed ? ptx::cp_async_wait_group<1>() : ptx::cp_async_wait_group<0>();
+  // kFollowed says that one more delivery has started since.
+  template <bool kFollowed>
+  __device__ void finish(int round) const {
+    ptx::cp_async_wait_group<kFollowed>();
     while (true) {
       uint32_t missing = 0;
       each([&](int at) { missing |= ptx::load_shared<uint32_t>(to + at) ^ tag_of(round); });
-      if (!(missing & 1)) return;
+      if (!(missing & kTag)) return;
       start();
       ptx::cp_async_wait_group<0>();
     }
   }
 
+  // The same with only the loads that PTX promises to be atomic.
+  __device__ void through_registers(int round) const {
+    constexpr int kBatch = std::min(kMost, 4);
+#pragma unroll 1
+    for (int first = 0; first < kMost; first += kBatch) {
+      WidePack<float> packets[kBatch];
+      collect(packets, from + first * kStride, kStride, count - first, round);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < count) ptx::store_shared(to + (first + i) * kStride, packets[i]);
+      }
+    }
+  }
+
   template <class Function>
   __device__ void each(Function function) const {
+    constexpr int kBatch = ceil_div(kMost, ceil_div(kMost, 12));
 #pragma unroll 1
-    for (int first = 0; first < count; first += 4) {
+    for (int first = 0; first < kMost; first += kBatch) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < count) function((first + i) * stride);
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < count) function((first + i) * kStride);
       }
     }
   }

@@ -1,85 +1,103 @@
 // The persistent kernel: weights stay on chip for the whole sequence, in one block, one cluster or
-// the whole card.
+// the whole card. docs/kernels.md has a picture.
 //
 // Its warps have two roles, and a tile of rows passes back and forth between them. While one
-// tile is with the cells or on its way between blocks, the GEMM warps serve the next. Each role
-// picks its own variant at the start, so the variants add up rather than multiply.
+// tile is with the cells or on its way between blocks, the GEMM warps serve the next.
 #pragma once
 
 #include "rnn/kernels/cell_warps.cuh"
+#include "rnn/kernels/cluster_exchange.cuh"
 #include "rnn/kernels/gemm_warps.cuh"
-#include "rnn/persistent.h"
+#include "rnn/kernels/grid_exchange.cuh"
 
 namespace seqops::rnn {
 
-// Hopper can move registers from the cells to the weights, which makes room for more cell threads.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kCellThreads = 256;
-#else
-constexpr int kCellThreads = 128;
-#endif
-constexpr int kGemmRegisters = 168, kCellRegisters = 88;
+// How setmaxnreg shares out the registers among a block's four warpgroups, per thread.
+struct RegisterSplit {
+  static constexpr int kAtLaunch = 128, kIdle = 24;
+  int gemm_groups, cell_groups, gemm, cell;
 
-template <class Math, int kIndex = 0, class BlockGroup>
-__device__ __forceinline__ void run_gemm(const BlockGroup& group, int warp, int steps) {
-  constexpr Holding kHeld = kHoldings[kIndex];
-  if constexpr (is_compiled(kHeld, BlockGroup::kScope, BlockGroup::kBackward,
-                            sizeof(typename Math::Element))) {
-    if (group.plan.holding == kIndex)
-      return GemmWarp<Math, BlockGroup, kHeld>(group, warp).run(steps);
+  constexpr explicit RegisterSplit(const KernelPlan& plan)
+      : gemm_groups(ceil_div(plan.gemm_warps, 4)),
+        cell_groups(ceil_div(plan.tiles * plan.tile_threads, 128)) {
+    const int all = 4 * kAtLaunch - (4 - gemm_groups - cell_groups) * kIdle;
+    const int gemm_wants = 8 * plan.held_slots * plan.stack + 48;
+    cell = std::clamp((all - gemm_groups * gemm_wants) / cell_groups / 8 * 8, 88, 168);
+    // ptxas schedules all roles for the larger count, so a needless gap makes the cells spill.
+    gemm = std::min((all - cell_groups * cell) / gemm_groups / 8 * 8, std::max(gemm_wants, cell));
   }
-  if constexpr (kIndex + 1 < kHoldingCount) run_gemm<Math, kIndex + 1>(group, warp, steps);
+};
+
+template <int kCount>
+__device__ inline void set_registers() {
+  if constexpr (kCount > RegisterSplit::kAtLaunch) ptx::setmaxnreg_inc<kCount>();
+  if constexpr (kCount <= RegisterSplit::kAtLaunch) ptx::setmaxnreg_dec<kCount>();
 }
 
-template <class Math, bool kBackward, Scope kScope>
-__global__ __launch_bounds__(32 * kMaxGemmWarps + kCellThreads, 1) void persistent_recurrence(
+// The problem, with all that `Config` says of it known to the compiler.
+template <class Config>
+__device__ inline Problem specialised(Problem p) {
+  p.units = Config::kUnits, p.directions = Config::kDirections;
+  if (!Config::kPadsUnits) p.padding_units = 0;
+  if (!Config::kResets) p.resets = nullptr;
+  if (!Config::kWritesGates) p.gates_out = p.h_prev = nullptr;
+  if (Config::kResets) __builtin_assume(p.resets != nullptr);
+  if (Config::kWritesGates) __builtin_assume(p.gates_out != nullptr);
+  return p;
+}
+
+template <class Config>
+__global__ __launch_bounds__(block_threads(kArchitecture), 1) void persistent_recurrence(
     const __grid_constant__ PersistentArguments arguments) {
-#if __CUDA_ARCH__ < 900
-  // Without the return, the compiler would optimise all that follows and only then drop it.
-  if constexpr (kScope == Scope::kCluster) return __trap();
-#endif
-  const BlockGroup<kBackward, kScope> group(arguments);
-  const Plan& plan = arguments.plan;
+  using Group = BlockGroup<Config>;
+  constexpr KernelPlan kPlan = Config::kPlan;
+  constexpr bool kCluster = kPlan.scope == Scope::kCluster;
+  using Local = BlockExchange<Group>;
+  using Crossing = std::conditional_t<
+      kCluster, ClusterExchange<Group>,
+      std::conditional_t<kPlan.scope == Scope::kGrid, GridExchange<Group>, Local>>;
+  using Operand = std::conditional_t<Config::kBackward, Local, Crossing>;
+  using Sums = std::conditional_t<Config::kBackward, Crossing, Local>;
+
+  const Problem problem = specialised<Config>(arguments.problem);
+  const Group group(problem, arguments);
   // Zero weights meet the operand's padding, which must therefore hold no NaN.
-  for (int at = kBarrierBytes + 16 * threadIdx.x;
-       at < (kBackward ? plan.spilled_start : plan.sums_start); at += 16 * blockDim.x) {
+  for (int at = kBarrierBytes + 16 * threadIdx.x; at < kPlan.sums_start;
+       at += 16 * block_threads(kArchitecture)) {
     *reinterpret_cast<uint4*>(persistent_shared + at) = {};
   }
-  if (kScope == Scope::kCluster && threadIdx.x < 2 * plan.tiles) {
-    ptx::mbarrier_init(group.byte_barrier(threadIdx.x / 2, threadIdx.x), 1);
-  }
   const int steps = group.steps();
-  kScope == Scope::kCluster ? ptx::cluster_sync() : __syncthreads();
+  if constexpr (kCluster) {
+    Crossing::set_up(group);
+    ptx::cluster_sync();
+  } else {
+    __syncthreads();
+  }
 
   // Through a shuffle, the compiler knows that the role is the same for a whole warp.
   const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
-  if (warp < kMaxGemmWarps) {
-    ptx::setmaxnreg_inc<kGemmRegisters>();
-    if (warp < plan.gemm_warps) run_gemm<Math>(group, warp, steps);
+  constexpr RegisterSplit kRegisters(kPlan);
+  if (warp < 4 * kRegisters.gemm_groups) {
+    set_registers<kRegisters.gemm>();
+    using Warp = GemmWarp<typename Operand::OperandReceiver, typename Sums::SumSender, Group>;
+    if (warp < kPlan.gemm_warps) Warp(group, warp).run(steps);
+  } else if (warp < kMaxGemmWarps || warp >= kMaxGemmWarps + 4 * kRegisters.cell_groups) {
+    set_registers<RegisterSplit::kIdle>();
   } else {
-    ptx::setmaxnreg_dec<kCellRegisters>();
-    const ThreadCoords coords(plan, threadIdx.x - 32 * kMaxGemmWarps,
-                              sizeof(typename Math::Element));
-    if (coords.tile < plan.tiles) {
-      with_cell<Math::kExact>(arguments.problem.cell, [&]<class Cell>(Cell) {
-        if (plan.units_per_thread == 4) {
-          run_cells<Math, Cell, 4>(group, coords, steps);
-        } else if (plan.units_per_thread == 2) {
-          run_cells<Math, Cell, 2>(group, coords, steps);
-        } else {
-          run_cells<Math, Cell, 1>(group, coords, steps);
-        }
-      });
+    set_registers<kRegisters.cell>();
+    if (warp - kMaxGemmWarps < kPlan.tiles * kPlan.tile_threads / 32) {
+      using Sender = typename Operand::OperandSender;
+      using Receiver = typename Sums::SumReceiver;
+      const ThreadCoords<Group> coords(threadIdx.x - 32 * kMaxGemmWarps);
+      if constexpr (Config::kBackward) {
+        run_backward_cells<Sender, Receiver>(group, coords, steps);
+      } else {
+        run_forward_cells<Sender, Receiver>(group, coords, steps);
+      }
     }
   }
   // No block may leave while its stores to the others are under way.
-  if (kScope == Scope::kCluster) ptx::cluster_sync();
-}
-
-template <class Math, Scope kScope>
-PersistentKernel persistent_kernel(bool backward) {
-  return backward ? persistent_recurrence<Math, true, kScope>
-                  : persistent_recurrence<Math, false, kScope>;
+  if constexpr (kCluster) ptx::cluster_sync();
 }
 
 }  // namespace seqops::rnn

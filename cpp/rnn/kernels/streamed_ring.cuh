@@ -4,27 +4,9 @@
 #pragma once
 
 #include "device/accumulators.cuh"
-#include "rnn/planner/streamed_plan.h"
+#include "rnn/kernels/streamed_weights.cuh"
 
 namespace seqops::rnn {
-
-struct StreamedArguments {
-  Problem problem;
-  StreamedPlan plan;
-};
-
-// A thread ends up with `run` consecutive columns of the result at a time: forward the gates of
-// four units. This gives the column of the GEMM that holds a column of the result.
-constexpr int gemm_column(int column, int run) {
-  const int own = column / (4 * run) * run + column % run, member = column / run % 4;
-  return own / 2 * 8 + 2 * member + own % 2;
-}
-
-// Where byte `at` of a line's K lies, among stages of `lines` lines.
-constexpr int64_t place_in_stages(int line, uint32_t at, int lines) {
-  return (int64_t(at / kLineBytes) * lines + line) * kLineBytes +
-         (at % kLineBytes ^ (line & 7) * 16);
-}
 
 // One tile, and its parts of the workspace. Its operand for a round is written in the round before.
 struct StreamedTile {
@@ -59,11 +41,7 @@ struct StreamedTile {
 };
 
 // racecheck does not know that one lane can arrive for its warp.
-#ifdef SEQOPS_FOR_RACECHECK
-constexpr int kReleasingLanes = 32;
-#else
-constexpr int kReleasingLanes = 1;
-#endif
+constexpr int kReleasingLanes = SEQOPS_FOR_RACECHECK ? 32 : 1;
 
 template <class Math, int kColumns>
 class Ring {
@@ -73,9 +51,9 @@ class Ring {
 
  public:
   // Either way, a warp has 16 rows and all the columns.
-  using Accumulators =
-      std::conditional_t<ptx::kHasWgmma && !Math::kExact, WarpgroupAccumulators<Math, A, B, 1>,
-                         WarpAccumulators<Math, A, B, kColumns, true>>;
+  using Accumulators = std::conditional_t<kArchitecture.has_wgmma() && !Math::kExact,
+                                          WarpgroupAccumulators<Math, A, B, 1>,
+                                          WarpAccumulators<Math, A, B, kColumns, true>>;
 
   // The whole block must call this.
   __device__ explicit Ring(const StreamedPlan& plan) : slots_(plan.slots) {

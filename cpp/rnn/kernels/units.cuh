@@ -100,14 +100,6 @@ class Indexer {
   bool backwards_;
 };
 
-template <class Math, int kCount>
-__device__ inline Pack<typename Math::Element, kCount> as_operand(const float (&values)[kCount]) {
-  auto pack = Pack<typename Math::Element, kCount>::of(values);
-#pragma unroll
-  for (auto& word : pack.words) word = Math::prepare(word);
-  return pack;
-}
-
 // A step is `fetch` (early, to hide its latency), `advance`, and `store`.
 template <class Math, class Cell, int kUnits>
 class ForwardUnits {
@@ -162,7 +154,7 @@ class ForwardUnits {
 #pragma unroll
       for (int g = 0; g < kGates; ++g) x[g] = in.gates[u * kGates + g];
       State next = state_[u];
-      const auto saved = Cell::forward(p.options, x, product + u * kGates, bias.of[u], next);
+      const auto saved = Cell::forward(p.clip, x, product + u * kGates, bias.of[u], next);
 #pragma unroll
       for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
       out.extra[u] = saved.extra, out.h_prev[u] = state_[u].h, out.y[u] = next.h;
@@ -289,7 +281,7 @@ class BackwardUnits {
 #pragma unroll
       for (int g = 0; g < kGates; ++g) saved.gates[g] = in.gates[u * kGates + g];
       saved.extra = in.extra[u];
-      ready.jacobian[u] = Cell::jacobian(p.options, saved, in.h_prev[u], bias.of[u]);
+      ready.jacobian[u] = Cell::jacobian(p.clip, saved, in.h_prev[u], bias.of[u]);
       ptx::compute_now(ready.jacobian[u]);
     }
     in.y.unpack(ready.y);

@@ -5,34 +5,37 @@
 #include <bit>
 #include <cmath>
 
-#include "rnn/planner/streamed_plan.h"
-
 namespace seqops::rnn {
 namespace {
 
 // What one step reads and writes of the sequences, for this many units over all rows.
 float sequence_kilobytes(const Shape& shape, float units) {
-  return units * (2 * shape.gates() + 3) * element_bytes(shape.format) / 1024;
+  return units * (2 * shape.gates + 3) * element_bytes(shape.format) / 1024;
 }
 
 float all_units(const Shape& shape) { return float(shape.layers()) * shape.rows * shape.units; }
 
 float gemm_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
-  const int slots = plan.passes * plan.chunks, stack = plan.held.stack;
-  const float rate = (plan.gemm_warps > 4 ? 1 : cost.lone_warp) *
-                     (shape.format == Format::kFloat32 ? cost.exact_mma : 1);
+  const int pass = shape.backward, mmas = 2 * plan.slots();
+  const float exact = shape.format == Format::kFloat32 ? cost.exact_mma : 1;
+  const float issuing =
+      mmas * plan.stack * cost.mma * (plan.gemm_warps > 4 ? 1 : cost.lone_warp) * exact;
+  const float waiting = float(mmas) / plan.ways() * cost.chain[pass];
+  const float loading =
+      plan.shared_slots() * plan.stack * plan.gemm_warps * cost.shared_piece / kMaxGemmWarps +
+      plan.gemm_warps * plan.slots() * cost.operand_load;
   const float emitting =
-      plan.passes * stack * cost.emitted_piece + plan.sums_bytes / 1024.f * cost.sums_kilobyte;
-  return 2 * slots * stack * cost.mma * rate +
-         plan.spilled_slots() * stack * plan.gemm_warps * cost.spilled_piece / kMaxGemmWarps +
-         plan.gemm_warps * slots * cost.operand_load + !shape.backward * emitting;
+      plan.passes * plan.stack * cost.emitted_piece + plan.sums_bytes / 1024.f * cost.sums_kilobyte;
+  const float all = issuing + waiting + loading + !pass * emitting +
+                    std::max(plan.passes - 2, 0) * cost.late_target;
+  return all * cost.stack[pass][plan.stack - 1] * (plan.shared_slots() ? cost.sharing[pass] : 1);
 }
 
 // What a grid's threads spend on their packets: forward the GEMM's, and backward the cells'.
 float packet_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
   if (plan.scope != Scope::kGrid) return 0;
   const int bytes = plan.blocks * plan.splits * plan.units_per_thread * element_bytes(shape.format);
-  return shape.backward ? ceil_div(bytes, 16) * cost.packet[1 + stages_sums(plan.units_per_thread)]
+  return shape.backward ? ceil_div(bytes, 16) * cost.packet[1 + plan.sums_copies]
                         : plan.chunks * cost.packet[0];
 }
 
@@ -45,26 +48,25 @@ float soft_max(std::initializer_list<float> limits) {
 
 }  // namespace
 
-float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
+float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Costs& cost) {
   const int pass = shape.backward, scope = int(plan.scope), size = element_bytes(shape.format);
   const bool grid = plan.scope == Scope::kGrid, exact = shape.format == Format::kFloat32;
-  const float product = gemm_cycles(plan, shape, cost) * cost.holding[pass][plan.holding],
-              packets = packet_cycles(plan, shape, cost);
+  const float gemm = gemm_cycles(plan, shape, cost), packets = packet_cycles(plan, shape, cost);
 
-  const int sources = !pass  ? plan.splits * shape.gates()
+  const int sources = !pass  ? plan.splits * shape.gates
                       : grid ? 0
                              : plan.sums_bytes / plan.sums_stride;
   const int sends = plan.scope == Scope::kCluster && !pass
                         ? ceil_div(plan.blocks * plan.units_per_thread * size, 16)
                         : 0;
-  const float gates = (shape.gates() + 1) * plan.units_per_thread * (exact ? cost.exact_cell : 1);
+  const float gates = (shape.gates + 1) * plan.units_per_thread * (exact ? cost.exact_cell : 1);
   const float urgent =
       sources * plan.units_per_thread * cost.source[pass] + gates * cost.urgent_gate[pass] +
       sends * cost.send +
       cost.units_per_thread[pass][std::countr_zero(unsigned(plan.units_per_thread * size)) - 1];
   const float cells = urgent + cost.idle_cell[pass] + gates * cost.idle_gate[pass] + pass * packets;
   const float own = sequence_kilobytes(shape, plan.tiles * plan.rows * plan.units) *
-                    cost.own_kilobyte[pass][shape.gates() * plan.units_per_thread * size > 16];
+                    cost.own_kilobyte[pass][shape.gates * plan.units_per_thread * size > 16];
   const auto crowding = [&](int threads) { return 1 + (threads > 128) * cost.shared_scheduler; };
 
   // What a block receives for one tile.
@@ -72,8 +74,8 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
       plan.blocks * plan.rows * plan.units * size * (pass ? plan.splits : 1) / 1024.f;
   const float messages =
       sends ? plan.blocks * plan.rows * plan.units / plan.units_per_thread / 32.f : 0;
-  const float narrow = plan.scope == Scope::kCluster && plan.piece_bytes < kChunkBytes
-                           ? cost.narrow[pass][plan.piece_bytes / 32]
+  const float narrow = plan.scope == Scope::kCluster && plan.run_bytes < kChunkBytes
+                           ? cost.narrow[pass][plan.run_bytes / 32]
                            : 1;
   const float transfer =
       (kilobytes * cost.kilobyte[pass][scope] + messages * cost.message) * narrow;
@@ -85,32 +87,33 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
   const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
   const float waves = ceil_div(groups, plan.groups_at_once);
   const float step = soft_max({
-      waits + (plan.tiles - 1) * cost.other_tile[pass] + product +
+      waits + (plan.tiles - 1) * cost.other_tile[pass] + gemm +
           urgent * crowding(plan.tile_threads) + transfer + packets,
-      plan.tiles * (product + turn),
+      plan.tiles * (gemm + turn),
       cells * crowding(plan.tiles * plan.tile_threads) + own,
       plan.tiles * transfer * cost.busy_kilobyte,
       grid * groups / waves * plan.blocks * plan.tiles * kilobytes * cost.mailbox_kilobyte[pass],
       sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte,
   });
-  const float pieces = plan.gemm_warps * plan.passes * plan.chunks * plan.held.stack;
+  const float pieces = plan.gemm_warps * plan.slots() * plan.stack;
   return cost.launch[scope] + plan.weight_bytes / 1024 * cost.packed_kilobyte +
-         waves * (cost.wave[scope] + pieces * cost.held_piece + step * shape.steps);
+         waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);
 }
 
-float estimate_streamed_cycles(const Shape& shape, const Device& device, const Costs& cost) {
-  const StreamedPlan plan(shape, device);
+float estimate_streamed_cycles(const Shape& shape, const Device& device, int steps,
+                               const Costs& cost) {
+  const StreamedPlan plan = streamed_plan(shape, device);
   const int size = element_bytes(shape.format), halves = 1 + (shape.rows > kStreamedTile / 2);
   const float stage = cost.stage[shape.format == Format::kFloat32][halves - 1] *
                       (plan.columns + kStreamedTile) / (2 * kStreamedTile);
   const float cells =
-      cost.streamed_gate[shape.backward] * (shape.gates() + 1) * halves * (size + 2) / 4;
+      cost.streamed_gate[shape.backward] * (shape.gates + 1) * halves * (size + 2) / 4;
   const float tile =
       (stage * plan.stages + cells) / plan.splits + cost.streamed_step[shape.backward];
   const float step = ceil_div(plan.tiles, device.multiprocessors) * tile +
                      sequence_kilobytes(shape, all_units(shape)) * cost.streamed_kilobyte;
   return cost.streamed_launch + plan.operands_start / 1024 * cost.packed_kilobyte +
-         (shape.steps + 1.f) * step;
+         (steps + 1.f) * step;
 }
 
 }  // namespace seqops::rnn

@@ -10,16 +10,13 @@ namespace seqops::rnn {
 struct Costs {
   // The GEMM warps
   float mma = 8.78, lone_warp = 0.734, exact_mma = 6.49;
-  float spilled_piece = 46.0, operand_load = 1.32, emitted_piece = 10.5, sums_kilobyte = 5.12;
+  float shared_piece = 46.0, operand_load = 1.32, emitted_piece = 10.5, sums_kilobyte = 5.12;
   float turn[2][3] = {{91.5, 119, 245}, {162, 203, 288}}, turn_with_fetch = 71.5;
   float turn_kilobyte[2][3] = {{162, 19.5, 0.092}, {51.6, 45.5, 34.5}};
   float other_tile[2] = {31.3, 1.63};  // how long a tile waits for each of the others
-  // Some holdings compile better than others.
-  float holding[2][kHoldingCount] = {
-      {1.65,  1.31,  1.15,  1.28,  0.953, 0.936, 0.928, 1.08, 1.06, 1.05, 0.927, 0.976,
-       0.929, 0.916, 0.874, 0.976, 1.01,  1.09,  0.937, 1.06, 1.26, 1.15, 1.45,  1.54},
-      {1.28,  1.13,  0.971, 0.916, 0.784, 0.826, 1.000, 0.962, 0.999, 0.787, 0.727, 1.13,
-       0.976, 0.725, 0.762, 0.903, 1.09,  1.05,  0.989, 1.08,  1.21,  1.19,  1.35,  1.40}};
+  float chain[2] = {3.00, 3.00},
+        stack[2][4] = {{1.00, 0.930, 0.930, 0.930}, {1.00, 0.850, 0.850, 0.850}};
+  float late_target = 20.0, sharing[2] = {1.10, 1.10};
 
   // The cells. `own_kilobyte` goes by pass, then by whether a thread's gates take several accesses;
   // `units_per_thread` by pass, then by their size (2 to 16 bytes).
@@ -28,7 +25,7 @@ struct Costs {
   float own_kilobyte[2][2] = {{2.66, 26.0}, {1.10, 32.0}};
   float units_per_thread[2][4] = {{97.2, 43.6, 1.81, 96.9}, {117, 121, 114, 294}};
 
-  // The exchange. `narrow` goes by pass, then by pieces of 16 or 32 bytes. `packet` is for h, for
+  // The exchange. `narrow` goes by pass, then by runs of 16 or 32 bytes. `packet` is for h, for
   // sums in registers, and for staged sums.
   float latency[2][3] = {{7.59, 181, 569}, {329, 380, 1534}};
   float kilobyte[2][3] = {{1.95, 24.7, 0.094}, {23.7, 40.1, 0.130}}, message = 3.19,
@@ -46,7 +43,12 @@ struct Costs {
   float streamed_step[2] = {2390, 9487}, streamed_kilobyte = 0.287, streamed_launch = 698;
 };
 
-float estimate_cycles(const Plan& plan, const Shape& shape, const Costs& cost = {});
-float estimate_streamed_cycles(const Shape& shape, const Device& device, const Costs& cost = {});
+// Plans are chosen for a sequence of this length, whatever the real one. Then a new length needs no
+// new kernel.
+constexpr int kPlannedSteps = 128;
+
+float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Costs& cost = {});
+float estimate_streamed_cycles(const Shape& shape, const Device& device, int steps,
+                               const Costs& cost = {});
 
 }  // namespace seqops::rnn

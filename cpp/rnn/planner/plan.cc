@@ -3,27 +3,45 @@
 #include <algorithm>
 
 #include "rnn/planner/estimate.h"
-#include "rnn/planner/streamed_plan.h"
 
 namespace seqops::rnn {
 namespace {
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 
-// Fills in how the GEMM warps share the work. False if `plan.held` cannot take it.
+// Every slot is unrolled. This many pieces fill shared memory, from all but one of the warps.
+constexpr int kMaxPieces = 48;
+
+// Fills in how the GEMM warps share the work, in at least `plan.passes` passes. False if that is
+// wasteful or does not fit.
 bool divide_gemm(Plan& plan, const Shape& shape) {
-  const int own = shape.gates() * plan.units, all = plan.blocks * plan.units;
-  const int k = ceil_div((shape.backward ? own : all) * element_bytes(shape.format), kChunkBytes);
-  const Holding& held = plan.held;
+  const int own = shape.gates * plan.units, all = plan.blocks * plan.units;
+  const int size = element_bytes(shape.format);
+  const int all_chunks = ceil_div((shape.backward ? own : all) * size, kChunkBytes);
+  const bool grid = plan.scope == Scope::kGrid;
   plan.m = shape.backward ? all : own;
+  const int stacks = ceil_div(plan.m, 16 * plan.stack);
   // In a grid each warp fetches its own split of h, so no two should share one.
-  const bool alone = plan.scope == Scope::kGrid && !shape.backward;
-  const int stacks = ceil_div(plan.m, 16 * held.stack);
-  plan.passes = std::max(held.passes, ceil_div(stacks, alone ? 1 : kMaxGemmWarps / plan.splits));
-  plan.chunks = std::max(held.chunks, ceil_div(k, plan.splits));
+  const int needed = ceil_div(stacks, grid && !shape.backward ? 1 : kMaxGemmWarps / plan.splits);
+  if (plan.passes > 1 && (needed > 1 || stacks == 1)) return false;
+  plan.passes = std::max(plan.passes, needed);
+  plan.chunks = ceil_div(all_chunks, plan.splits);
   plan.gemm_warps = ceil_div(stacks, plan.passes) * plan.splits;
-  const bool wasteful = plan.passes > stacks || 3 * plan.splits * plan.chunks > 4 * k;
-  return !wasteful && held.spills == (plan.spilled_slots() > 0);
+  plan.held_slots = std::min(plan.slots(), kMaxHeldPieces / plan.stack);
+  const bool wasteful =
+      3 * plan.splits * plan.chunks > 4 * all_chunks || 16 * (plan.stack - 1) >= plan.m;
+  // A grid's backward sums travel as whole packets.
+  const bool whole_packets = !grid || !shape.backward || 2 * plan.stack * size % kVectorBytes == 0;
+  return !wasteful && whole_packets && int64_t(plan.slots()) * plan.stack <= kMaxPieces;
+}
+
+int sums_copies(const Plan& plan, const Shape& shape, const Device& device) {
+  // In a cluster the next sums may come before the last are read. Forward they wait for an h that
+  // was computed from the last, but racecheck does not follow st.async.
+  if (plan.scope == Scope::kCluster) return shape.backward || device.target.for_racecheck ? 2 : 1;
+  if (plan.scope == Scope::kBlock || !shape.backward) return 1;
+  // A thread with one unit has few packets, and the registers to wait for them.
+  return plan.units_per_thread > 1 && device.architecture().has_atomic_cp_async();
 }
 
 // Fills in where everything lies. False if it does not fit.
@@ -31,14 +49,13 @@ bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t works
   const bool grid = plan.scope == Scope::kGrid;
   const int own_bytes = plan.units * element_bytes(shape.format);
   const int k_bytes = plan.splits * plan.chunks * kChunkBytes;
-  plan.piece_bytes = std::min(own_bytes & -own_bytes, kChunkBytes);
+  plan.run_bytes = std::min(own_bytes & -own_bytes, kChunkBytes);
   // The odd strides put neighbouring rows in different banks.
   if (shape.backward) {
     plan.operand_stride = k_bytes | kChunkBytes;
     plan.operand_bytes = plan.rows * plan.operand_stride;
     plan.sums_stride = plan.rows * own_bytes;
-    // A cluster's cells add up their sources in fours. Those left over stay zero.
-    const int sources = round_up(plan.blocks * plan.splits, plan.scope == Scope::kCluster ? 4 : 1);
+    const int sources = plan.blocks * plan.splits;
     if (!grid && sources > kMaxCluster) return false;
     plan.sums_bytes = sources * plan.sums_stride;
   } else {
@@ -47,16 +64,15 @@ bool lay_out(Plan& plan, const Shape& shape, const Device& device, int64_t works
     plan.sums_bytes = plan.splits * plan.rows * plan.sums_stride;
   }
   const int operands = grid && !shape.backward ? 2 : 2 * plan.tiles;
-  const bool direct = grid && shape.backward && !stages_sums(plan.units_per_thread);
-  const int sums = direct ? 0 : plan.tiles << doubles_sums(plan.scope, shape.backward);
-  const int64_t slot_bytes = plan.gemm_warps * plan.held.stack * kChunkWeightBytes;
+  plan.sums_copies = sums_copies(plan, shape, device);
+  const int64_t slot_bytes = plan.gemm_warps * plan.stack * kPieceBytes;
   plan.sums_start = round_up(kBarrierBytes + operands * plan.operand_bytes, 128);
-  plan.spilled_start = round_up(plan.sums_start + sums * plan.sums_bytes, 128);
-  const int64_t shared = plan.spilled_start + plan.spilled_slots() * slot_bytes;
-  if (shared > device.shared_bytes) return false;
-  plan.shared_bytes = int(shared);
+  plan.weights_start =
+      round_up(plan.sums_start + plan.tiles * plan.sums_copies * plan.sums_bytes, 128);
+  plan.shared_bytes = plan.weights_start + plan.shared_slots() * slot_bytes;
+  if (plan.shared_bytes > device.shared_bytes) return false;
 
-  plan.weight_bytes = slot_bytes * shape.layers() * plan.blocks * plan.passes * plan.chunks;
+  plan.weight_bytes = slot_bytes * shape.layers() * plan.blocks * plan.slots();
   plan.workspace_bytes = plan.weight_bytes;
   if (grid) {
     plan.mailbox_bytes = shape.backward ? plan.blocks * plan.sums_bytes : plan.operand_bytes;
@@ -76,7 +92,6 @@ class Search {
     for (int units = 8; units <= std::min(round_up(shape_.units, 8), 1024); units += 8) {
       Plan plan{};
       plan.units = units, plan.blocks = ceil_div(shape_.units, units);
-      plan.per_unit = UINT32_MAX / units + 1;
       const bool tight = round_up(ceil_div(shape_.units, plan.blocks), 8) == units;
       if (!tight) continue;
       if (plan.blocks == 1) try_scope(plan, Scope::kBlock, device_.multiprocessors);
@@ -110,22 +125,24 @@ class Search {
     for (plan.units_per_thread = 1; plan.units_per_thread <= std::min(4, shape_.units);
          plan.units_per_thread *= 2) {
       plan.tile_threads = round_up(plan.rows * plan.units / plan.units_per_thread, 32);
-      if (plan.tiles * plan.tile_threads > device_.cell_threads) continue;
+      if (plan.tiles * plan.tile_threads > cell_threads(device_.architecture())) continue;
       if (allows(fixed_.units_per_thread, plan.units_per_thread)) try_gemms(plan);
     }
   }
 
-  void try_gemms(Plan plan) {
-    for (plan.holding = 0; plan.holding < kHoldingCount; ++plan.holding) {
-      plan.held = kHoldings[plan.holding];
-      if (!allows(fixed_.holding, plan.holding + 1)) continue;
-      if (!is_compiled(plan.held, plan.scope, shape_.backward, element_bytes(shape_.format)))
-        continue;
-      for (plan.splits = 1; plan.splits <= kMaxGemmWarps; plan.splits *= 2) {
-        if (!divide_gemm(plan, shape_)) continue;
-        if (!lay_out(plan, shape_, device_, workspace_bytes_)) continue;
-        plan.cycles = estimate_cycles(plan, shape_);
-        found_.push_back(plan);
+  void try_gemms(const Plan& cells) {
+    for (int stack = 1; stack <= 4; ++stack) {
+      for (int splits = 1; splits <= kMaxGemmWarps; splits *= 2) {
+        if (!allows(fixed_.stack, stack) || !allows(fixed_.splits, splits)) continue;
+        // A second pass halves the warps.
+        for (int passes = 1; passes <= 2; ++passes) {
+          Plan plan = cells;
+          plan.stack = stack, plan.splits = splits, plan.passes = passes;
+          if (!divide_gemm(plan, shape_) || !lay_out(plan, shape_, device_, workspace_bytes_))
+            continue;
+          plan.cycles = estimate_cycles(plan, shape_, kPlannedSteps);
+          found_.push_back(plan);
+        }
       }
     }
   }
@@ -147,8 +164,9 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
-  Plan plan{.scope = Scope::kStreamed, .cycles = estimate_streamed_cycles(shape, device)};
-  plan.workspace_bytes = StreamedPlan(shape, device).workspace_bytes;
+  Plan plan{{Scope::kStreamed}};
+  plan.cycles = estimate_streamed_cycles(shape, device, kPlannedSteps);
+  plan.workspace_bytes = streamed_plan(shape, device).workspace_bytes;
   const bool may_stream =
       overrides.scope.empty() && shape.units % 8 == 0 && plan.workspace_bytes <= workspace_bytes;
   for (const Plan& other : plans) {
@@ -204,7 +222,7 @@ std::array<WorkspaceTerm, 4> workspace_terms(int gates, int units, int direction
 int64_t full_workspace_bytes(const Shape& shape) {
   int64_t total = 0;
   for (const auto [bytes, most_rows] :
-       workspace_terms(shape.gates(), shape.units, shape.directions, element_bytes(shape.format),
+       workspace_terms(shape.gates, shape.units, shape.directions, element_bytes(shape.format),
                        shape.backward)) {
     total += bytes * std::min<int64_t>(shape.rows, most_rows);
   }

@@ -1,0 +1,63 @@
+#include "host/stream.h"
+
+#include "host/modules.h"
+
+namespace seqops {
+
+CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute& attribute) const {
+  if (cooperative) {
+    attribute = {CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
+    attribute.value.cooperative = 1;
+  } else {
+    attribute = {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+    attribute.value.clusterDim = {unsigned(cluster), 1, 1};
+  }
+  return {.gridDimX = unsigned(grid_size(blocks)),
+          .gridDimY = unsigned(blocks_y),
+          .gridDimZ = 1,
+          .blockDimX = unsigned(threads),
+          .blockDimY = 1,
+          .blockDimZ = 1,
+          .sharedMemBytes = unsigned(shared_bytes),
+          .hStream = stream,
+          .attrs = &attribute,
+          .numAttrs = cooperative || cluster > 1};
+}
+
+void require_aligned(int vector_bytes, const void* pointer) {
+  if (is_aligned(pointer, access_bytes(vector_bytes))) return;
+  throw std::runtime_error("a buffer is not aligned to " +
+                           std::to_string(access_bytes(vector_bytes)) +
+                           " bytes, probably as it is a slice: export this program again");
+}
+
+Stream Stream::dry_run(const Device& device, std::vector<Kernel>& kernels) {
+  Stream stream(device, nullptr);
+  stream.listed_ = &kernels;
+  return stream;
+}
+
+void Stream::fill(void* to, uint8_t value, int64_t bytes) {
+  if (!listed_ && bytes) SEQOPS_CHECKED(cuMemsetD8Async, CUdeviceptr(to), value, bytes, stream_);
+}
+
+void Stream::require_aligned(int vector_bytes, std::initializer_list<const void*> pointers) const {
+  if (listed_) return;
+  for (const void* pointer : pointers) seqops::require_aligned(vector_bytes, pointer);
+}
+
+void Stream::launch_with(const Kernel& kernel, const Grid& grid, void* arguments) {
+  // The driver would not notice where a test gives the card another's limits.
+  if (grid.shared_bytes > device_.shared_bytes)
+    throw std::runtime_error(kernel.name + " needs more shared memory than this card has");
+  if (listed_) {
+    if (std::ranges::find(*listed_, kernel) == listed_->end()) listed_->push_back(kernel);
+  } else if (grid.blocks > 0) {
+    CUlaunchAttribute attribute;
+    const CUlaunchConfig config = grid.config(stream_, attribute);
+    SEQOPS_CHECKED(cuLaunchKernelEx, &config, function_for(kernel, device_.target), &arguments,
+                   nullptr);
+  }
+}
+
+}  // namespace seqops

@@ -1,0 +1,47 @@
+// Gives Python the planner: lowering needs the sizes of buffers, and tests inspect plans.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "rnn/launchers.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace seqops::rnn {
+namespace {
+
+nb::list workspace_pairs(int gates, int units, int directions, int element_bytes, bool backward) {
+  nb::list pairs;
+  for (const auto term : workspace_terms(gates, units, directions, element_bytes, backward))
+    pairs.append(nb::make_tuple(term.bytes, term.most_rows));
+  return pairs;
+}
+
+nb::dict describe_plan(const std::string& card, const std::string& cell, int format, bool backward,
+                       int rows, int units, const std::string& scope, int units_per_thread,
+                       int stack, int splits) {
+  const auto [gates, biases] = cell_named(cell, Format(format)).counts;
+  const Shape shape{gates, biases, Format(format), backward, 1, rows, 1, units};
+  const Plan plan = choose_plan(shape, card_named(card), full_workspace_bytes(shape),
+                                {scope, units_per_thread, stack, splits});
+  nb::dict described;
+  described["scope"] = std::string(kScopeNames[int(plan.scope)]);
+  described["blocks"] = plan.blocks, described["units"] = plan.units;
+  described["tiles"] = plan.tiles, described["rows"] = plan.rows;
+  described["passes"] = plan.passes, described["shared_slots"] = plan.shared_slots();
+  described["groups_per_layer"] = plan.groups_per_layer;
+  described["groups_at_once"] = plan.groups_at_once;
+  described["shared_bytes"] = plan.shared_bytes;
+  return described;
+}
+
+}  // namespace
+
+void bind_planner(nb::module_& module) {
+  module.def("rnn_padded_units", padded_units);
+  module.def("rnn_workspace_terms", workspace_pairs);
+  module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
+             "units"_a, "scope"_a = "", "units_per_thread"_a = 0, "stack"_a = 0, "splits"_a = 0);
+}
+
+}  // namespace seqops::rnn

@@ -1,0 +1,158 @@
+#include "rnn/launchers.h"
+
+#include <bit>
+#include <span>
+#include <tuple>
+
+#include "host/memo.h"
+
+namespace seqops::rnn {
+namespace {
+
+// Keeping an infinity through the three passes of "highest" would slow every step.
+const char* math_of(const Problem& p) { return math_name(p.format, false); }
+
+void require_aligned_units(const Problem& p, int units_per_thread, const Stream& stream) {
+  const int bytes = units_per_thread * element_bytes(p.format);
+  stream.require_aligned(bytes * p.gates, {p.gates_in, p.gates_out});
+  stream.require_aligned(bytes, {p.extra_in, p.extra_out, p.h_prev, p.y});
+  stream.require_aligned(units_per_thread * sizeof(float),
+                         {p.bias, p.h_in, p.c_in, p.h_out, p.c_out, p.bias_gradient});
+  stream.require_aligned(kVectorBytes, {p.workspace});
+}
+
+// The struct `Config`, which tells the persistent kernel all that it is compiled for.
+std::string config_for(const Cell& cell, const Problem& p, const KernelPlan& plan) {
+  std::string text = "struct Config {\n  using Math = " + std::string(math_of(p)) +
+                     ";\n  using Cell = " + cell.type + ";\n";
+  for (const auto& [name, value] : {std::pair<const char*, int>{"int kUnits", p.units},
+                                    {"int kDirections", p.directions},
+                                    {"bool kBackward", p.backward},
+                                    {"bool kPadsUnits", p.padding_units > 0},
+                                    {"bool kResets", p.resets != nullptr},
+                                    {"bool kWritesGates", p.gates_out != nullptr}}) {
+    text.append("  static constexpr ")
+        .append(name)
+        .append(" = ")
+        .append(std::to_string(value))
+        .append(";\n");
+  }
+  text += "  static constexpr rnn::KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope);
+  const auto fields = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
+  for (const int field : std::span(fields).subspan(1))
+    text.append(", ").append(std::to_string(field));
+  return text + "};\n};\n";
+}
+
+void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
+  require_aligned_units(p, plan.units_per_thread, stream);
+  const int64_t vectors = plan.weight_bytes / kVectorBytes;
+  stream.launch(
+      {"rnn/kernels/pack_weights.cuh", instantiation("rnn::pack_weights", math_of(p), p.gates)},
+      {ceil_div(vectors, kPackingThreads), kPackingThreads}, PackingArguments{p, plan, vectors});
+
+  const Kernel kernel{"rnn/kernels/persistent.cuh", "rnn::persistent_recurrence<Config>",
+                      config_for(cell, p, plan)};
+  Grid grid{.threads = block_threads(stream.device().architecture()),
+            .shared_bytes = plan.shared_bytes,
+            .cooperative = plan.scope == Scope::kGrid,
+            .cluster = plan.scope == Scope::kCluster ? plan.blocks : 1};
+  // A cooperative launch must fit at once, so a grid runs in waves.
+  const int groups = grid_size(int64_t(plan.groups_per_layer) * p.layers());
+  const int wave = grid.cooperative ? plan.groups_at_once : groups;
+  char* mailboxes = p.workspace + plan.weight_bytes;
+  for (int first = 0; first < groups; first += wave) {
+    stream.fill(mailboxes, 0, plan.workspace_bytes - plan.weight_bytes);
+    grid.blocks = int64_t(std::min(wave, groups - first)) * plan.blocks;
+    stream.launch(kernel, grid, PersistentArguments{p, mailboxes, plan.groups_per_layer, first});
+  }
+}
+
+void run_streamed(const Cell& cell, const Problem& p, Stream& stream) {
+  const StreamedArguments arguments{p, streamed_plan(p, stream.device())};
+  const StreamedPlan& plan = arguments.plan;
+  if (plan.workspace_bytes > p.workspace_bytes)
+    throw std::runtime_error("the workspace is too small: export this program again");
+  require_aligned_units(p, kUnitsPerThread, stream);
+  stream.require_aligned(4 * element_bytes(p.format), {p.weights});
+  // The counters and the bias gradient start at zero, and so does the padding of K.
+  stream.fill(p.workspace, 0, plan.sums_start);
+  if (p.backward)
+    stream.fill(p.bias_gradient, 0,
+                int64_t(p.layers()) * p.rows * p.biases * p.units * sizeof(float));
+
+  const int64_t squares = ceil_div(p.units, kSquare);
+  stream.launch(
+      {"rnn/kernels/streamed_weights.cuh", instantiation("rnn::lay_out_weights", math_of(p))},
+      {squares * squares * p.gates * p.layers(), kSquareThreads}, arguments);
+  const std::string pass =
+      instantiation(p.backward ? "rnn::Backward" : "rnn::Forward", math_of(p), cell.type);
+  const int blocks = std::min(grid_size(plan.tiles), stream.device().multiprocessors);
+  stream.launch({"rnn/kernels/streamed.cuh", instantiation("rnn::streamed_recurrence", pass)},
+                {blocks, kStreamedThreads, plan.shared_bytes, true}, arguments);
+}
+
+// The part of a problem that is `count` instances from `first` on, with the whole workspace.
+Problem some_instances(Problem p, int first, int count) {
+  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_instance) {
+    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_instance);
+  };
+  const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
+  const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
+  skip(p.weights, width * p.units * p.gates * size);
+  skip(p.bias, width * p.biases * sizeof(float));
+  skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
+  skip(p.gates_in, sequence * p.gates), skip(p.gates_out, sequence * p.gates);
+  skip(p.extra_in, sequence), skip(p.extra_out, sequence);
+  skip(p.h_prev, sequence), skip(p.y, sequence);
+  skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
+  skip(p.bias_gradient, state * p.biases);
+  p.instances = count;
+  return p;
+}
+
+// Instances that share a workspace take turns, and the last turn may have fewer.
+struct Schedule {
+  int at_once;
+  Plan full, last;
+};
+
+// A search takes longer than a short sequence, so its answer is kept.
+const Schedule& schedule_for(const Problem& p, const Device& device, const Overrides& overrides) {
+  static auto& known = *new Memo<std::tuple<Shape, int64_t, Device, Overrides>, Schedule>;
+  const Shape& shape = p;
+  return known.get(std::tie(shape, p.workspace_bytes, device, overrides), [&] {
+    const auto plan_for = [&](int instances) {
+      return choose_plan(some_instances(p, 0, instances), device, p.workspace_bytes, overrides);
+    };
+    const int at_once = instances_at_once(shape, device, p.workspace_bytes, overrides);
+    const Plan full = plan_for(at_once);
+    return Schedule{at_once, full, p.instances % at_once ? plan_for(p.instances % at_once) : full};
+  });
+}
+
+}  // namespace
+
+Cell cell_named(std::string_view name, Format format, bool relu, bool clips) {
+  const bool exact = format == Format::kFloat32;
+  if (name == "lstm") return {instantiation("rnn::Lstm", exact, clips), kLstm};
+  if (name == "gru") return {instantiation("rnn::Gru", exact), kGru};
+  if (name == "rnn") return {instantiation("rnn::Elman", exact, relu), kElman};
+  throw std::runtime_error("no cell is named " + std::string(name));
+}
+
+void run_plan(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
+  plan.scope == Scope::kStreamed ? run_streamed(cell, p, stream)
+                                 : run_persistent(cell, p, plan, stream);
+}
+
+void run_layers(const Cell& cell, const Problem& p, const Overrides& overrides, Stream& stream) {
+  if (p.instances == 0 || p.rows == 0) return;
+  const auto& [at_once, full, last] = schedule_for(p, stream.device(), overrides);
+  for (int first = 0; first < p.instances; first += at_once) {
+    const int count = std::min(at_once, p.instances - first);
+    run_plan(cell, some_instances(p, first, count), count == at_once ? full : last, stream);
+  }
+}
+
+}  // namespace seqops::rnn

@@ -1,6 +1,0 @@
-#include "rnn/kernels/persistent.cuh"
-
-namespace seqops::rnn {
-template PersistentKernel persistent_kernel<Float16Math, Scope::kBlock>(bool);
-template PersistentKernel persistent_kernel<Float16Math, Scope::kGrid>(bool);
-}  // namespace seqops::rnn

@@ -1,0 +1,124 @@
+"""Every kind of kernel compiles for every card, with either NVRTC. None of this needs a GPU."""
+
+import functools
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from kernel_lists import (
+    CARDS,
+    array,
+    compile_in_a_process,
+    convolution,
+    ctc,
+    dropout,
+    kernels_of,
+    recurrent,
+    register_on_cpu,
+)
+
+from jax_seqops._core import extension
+
+MOST_STACK_BYTES = 256
+HIGHEST = {"dtype": jnp.float32, "precision": "highest"}
+
+
+@functools.cache
+def every_kind(card):
+    """The recurrent kernels are those that the planner picks, from the smallest layer up."""
+    problems = [
+        recurrent("relu", 3000, 3, **HIGHEST),
+        recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
+        recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
+        recurrent("lstm", 64, 1024),
+        recurrent("rnn", 200, 6000),
+        convolution(3, 64, 64, activation="gelu"),
+        convolution(3, 32, 128, dtype=jnp.float32, resets=True),
+        convolution(10, 1, 64, **HIGHEST),
+        convolution(4, 64, 64, groups=64, activation="silu"),
+        convolution(31, 64, 64, groups=64, dtype=jnp.float16),
+        ctc(256),
+        dropout(),
+    ]
+    return sorted(set().union(*(kernels_of(*problem, card=card) for problem in problems)))
+
+
+def test_the_problems_reach_every_kernel_and_scope():
+    sources = pathlib.Path(__file__).parents[1].glob("cpp/*/kernels/*.cuh")
+    pattern = r"(?s)__global__.*?void\s+(\w+)"
+    defined = {name for path in sources for name in re.findall(pattern, path.read_text())}
+    kernels = every_kind("h100")
+    assert {name.split("<")[0].split("::")[-1] for _, name, _ in kernels} == defined
+    passes = {
+        found
+        for *_, text in kernels
+        for found in re.findall(r"(?s)kBackward = (.).*Scope.(.)", text)
+    }
+    assert len(passes) == 6
+
+
+@pytest.mark.parametrize("major", [12, 13])
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kind_of_kernel_compiles(card, major):
+    nvrtc, kernels = extension.pip_nvrtc(major), every_kind(card)
+    if not nvrtc:
+        pytest.skip(f"needs NVRTC {major}, from the `test` extra")
+    compiled = compile_in_a_process(kernels, card, JAX_SEQOPS_NVRTC=nvrtc[0])
+    for (_, name, definitions), (_, log) in zip(kernels, compiled, strict=True):
+        report = f"{name}\n{definitions}{log}"
+        assert f"for '{CARDS[card]}'" in log, report
+        assert not re.search("warning|Performance Loss|ignored", log), report
+        assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_STACK_BYTES, (
+            report
+        )
+        # setmaxnreg would wait for ever for registers that the block was never given.
+        at_launch = {
+            "persistent_recurrence": 128,
+            "streamed_recurrence": 168,
+            "toeplitz_gradients": 128,
+        }
+        if CARDS[card].endswith("a") and (
+            count := at_launch.get(name.split("<")[0].split("::")[-1])
+        ):
+            assert f"Used {count} registers" in log, report
+
+
+LAYERS = {
+    "lstm": functools.partial(recurrent, "lstm", 16, 256),
+    "large gru": functools.partial(recurrent, "gru", 8, 800),
+    "narrow dense": functools.partial(convolution, 3, 32, 32),
+    "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),
+    "few channels": functools.partial(convolution, 10, 1, 16, stride=5),
+    "ctc": lambda steps: ctc(8, steps=steps, labels=steps // 2),
+    "dropout": dropout,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_new_length_needs_no_new_kernel(name):
+    short, long = (kernels_of(*LAYERS[name](steps=steps)) for steps in (3, 2100))
+    assert short and short == long
+
+
+def call_dropout(*operands):
+    register_on_cpu()
+    call = jax.ffi.ffi_call(extension.kernels().target_name("dropout"), array(1, 1, 2, 8))
+    with jax.default_device(jax.devices("cpu")[0]):
+        call(*operands, list_kernels=np.int64(1), as_card="h100").block_until_ready()
+    return extension.kernels().take_listed_kernels()
+
+
+def test_xla_checks_the_number_and_dtypes_of_buffers():
+    x, integers = np.zeros((1, 1, 2, 8), jnp.bfloat16), np.zeros((1, 1, 2), np.uint32)
+    others = integers, integers, integers, integers.astype(np.float32)
+    assert call_dropout(x, *others)
+    for operands, message in [
+        ((x, *others[:-1]), "Wrong number of arguments"),
+        ((x, *others[:-1], integers), "Wrong buffer dtype"),
+        ((x.astype(np.float32), *others), "differ in dtype"),
+    ]:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            call_dropout(*operands)
