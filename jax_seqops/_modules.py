@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-import jax_seqops as so
-from jax_seqops._conv.api import Activation
-from jax_seqops._conv.geometry import Padding
+from jax_seqops._conv.api import Activation, conv1d
+from jax_seqops._conv.geometry import Padding, conv1d_output_lengths
 from jax_seqops._core import checks
 from jax_seqops._dropout.api import check_rate
-from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES, Cell, Params
+from jax_seqops._rnn import api as rnn_api
+from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES, Cell, Params, RNNWeights, init_rnn
 
 type Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
@@ -51,7 +51,7 @@ def init_recurrent(
             [jnp.concatenate([init(k, shape, like.dtype) for k in row], -1) for row in keys]
         )
 
-    def layer(index: int, weights: so.RNNWeights) -> so.RNNWeights:
+    def layer(index: int, weights: RNNWeights) -> RNNWeights:
         changes: dict[str, Any] = {
             field: redraw(index, field, getattr(weights, field), init)
             for field, init in chosen.items()
@@ -59,7 +59,7 @@ def init_recurrent(
         }
         return dataclasses.replace(weights, **changes)
 
-    params = so.init_rnn(key, cell, input_size, hidden_size, **options)
+    params = init_rnn(key, cell, input_size, hidden_size, **options)
     return tuple(layer(index, weights) for index, weights in enumerate(params))
 
 
@@ -86,7 +86,7 @@ class CallOptions:
         self, params: Params, x: Any, state: Any, lengths: Any, resets: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any]:
         """Drops nothing without a `key`."""
-        return getattr(so, params[0].cell)(
+        return getattr(rnn_api, params[0].cell)(
             params,
             _promote(x, params, self.dtype),
             state,
@@ -146,7 +146,7 @@ class ConvOptions:
         return {"stride": self.strides, "padding": self.padding, "dilation": self.kernel_dilation}
 
     def run(self, x: Any, kernel: jax.Array, bias: jax.Array | None, lengths: Any) -> jax.Array:
-        return so.conv1d(
+        return conv1d(
             _promote(x, (kernel, bias), self.dtype),
             kernel,
             bias,
@@ -159,4 +159,4 @@ class ConvOptions:
         )
 
     def output_lengths(self, lengths: checks.Integers) -> jax.Array:
-        return so.conv1d_output_lengths(lengths, self.kernel_size, **self._window())
+        return conv1d_output_lengths(lengths, self.kernel_size, **self._window())

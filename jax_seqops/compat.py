@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-import jax_seqops as so
 from jax_seqops._core import checks
+from jax_seqops._ctc import api as ctc_api
+from jax_seqops._interop.cudnn import cudnn_param_count, from_cudnn
+from jax_seqops._rnn import api as rnn_api
 
 __all__ = ["ctc_loss", "init_lstm_weight", "lstm"]
 
@@ -67,7 +69,7 @@ def ctc_loss(
     labels = xp.take_along_axis(labels, label_order, axis=1)
     if checks.is_traced(frame_order) or (np.diff(frame_order) < 0).any():
         logits = _permute(logits, frame_order)
-    loss = so.ctc_loss(logits, labels, frames, counts, blank=blank_id)
+    loss = ctc_api.ctc_loss(logits, labels, frames, counts, blank=blank_id)
     return jnp.where(loss == jnp.inf, -log_epsilon, loss)
 
 
@@ -79,7 +81,7 @@ def init_lstm_weight(
     Example:
       >>> weights = so.compat.init_lstm_weight(jax.random.key(0), 4, 8, 1, False)
     """
-    count = so.interop.cudnn_param_count(
+    count = cudnn_param_count(
         "lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional
     )
     bound = math.sqrt(1 / hidden_size)
@@ -113,8 +115,8 @@ def lstm(
         raise ValueError(
             f"dropout is {dropout}; expected 0 (jax_seqops.lstm takes a rate and a key)"
         )
-    params = so.interop.from_cudnn(
+    params = from_cudnn(
         weights, "lstm", input_size, hidden_size, num_layers=num_layers, bidirectional=bidirectional
     )
-    y, (h, c) = so.lstm(params, x, (h_0, c_0), lengths=seq_lengths, precision=precision)
+    y, (h, c) = rnn_api.lstm(params, x, (h_0, c_0), lengths=seq_lengths, precision=precision)
     return y, h, c

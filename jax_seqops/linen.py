@@ -10,24 +10,31 @@ from flax import linen
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-import jax_seqops as so
 from jax_seqops import _modules
 from jax_seqops._conv.api import Activation
 from jax_seqops._conv.geometry import Padding
 from jax_seqops._core import checks
+from jax_seqops._dropout.api import dropout
 from jax_seqops._modules import Initializer
-from jax_seqops._rnn.weights import ARRAY_FIELDS, Cell, Nonlinearity, check_params, layer_shapes
+from jax_seqops._rnn.weights import (
+    ARRAY_FIELDS,
+    Cell,
+    Nonlinearity,
+    RNNWeights,
+    check_params,
+    layer_shapes,
+)
 
 __all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "to_variables"]
 
 
-def _arrays(layer: so.RNNWeights) -> dict[str, jax.Array]:
+def _arrays(layer: RNNWeights) -> dict[str, jax.Array]:
     return {
         field: getattr(layer, field) for field in ARRAY_FIELDS if getattr(layer, field) is not None
     }
 
 
-def to_variables(params: Sequence[so.RNNWeights]) -> dict[str, Any]:
+def to_variables(params: Sequence[RNNWeights]) -> dict[str, Any]:
     """`params` as the variables of the module with the same options: a dict per layer.
 
     Linen's variables hold arrays alone, so `nonlinearity` and `reset_after` are the module's. Where
@@ -75,7 +82,7 @@ class _Recurrent(linen.Module):
     bias_init: Initializer | None = None
     deterministic: bool | None = None
 
-    def _params(self, inputs: int) -> tuple[so.RNNWeights, ...]:
+    def _params(self, inputs: int) -> tuple[RNNWeights, ...]:
         static: dict[str, Any] = {
             "nonlinearity": self.nonlinearity,
             "reset_after": self.reset_after,
@@ -106,7 +113,7 @@ class _Recurrent(linen.Module):
             if found != shapes:
                 raise ValueError(f"{name} has shapes {found}; expected {shapes}")
             fields: dict[str, Any] = {"w_ih": None, **arrays}
-            layers.append(so.RNNWeights(**fields, cell=self.cell, **static))
+            layers.append(RNNWeights(**fields, cell=self.cell, **static))
         return tuple(layers)
 
     @linen.compact
@@ -254,7 +261,7 @@ class Dropout(linen.Module):
             "deterministic", self.deterministic, deterministic
         )
         key = rng if keeps or rng is not None else self.make_rng(self.rng_collection)
-        return so.dropout(
+        return dropout(
             x,
             self.rate,
             key,

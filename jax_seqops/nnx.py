@@ -10,14 +10,20 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-import jax_seqops as so
 from jax_seqops import _modules
 from jax_seqops._conv.api import Activation
 from jax_seqops._conv.geometry import Padding
 from jax_seqops._core import checks
-from jax_seqops._dropout.api import check_rate
+from jax_seqops._dropout.api import check_rate, dropout
 from jax_seqops._modules import Initializer
-from jax_seqops._rnn.weights import ARRAY_FIELDS, Cell, Nonlinearity, Params, check_params
+from jax_seqops._rnn.weights import (
+    ARRAY_FIELDS,
+    Cell,
+    Nonlinearity,
+    Params,
+    RNNWeights,
+    check_params,
+)
 
 __all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout"]
 
@@ -59,16 +65,16 @@ class _Random(nnx.Module):
 class _Layer(nnx.Module):
     """One layer's `RNNWeights` as parameters."""
 
-    def __init__(self, weights: so.RNNWeights) -> None:
+    def __init__(self, weights: RNNWeights) -> None:
         self.nonlinearity, self.reset_after = weights.nonlinearity, weights.reset_after
         for field in ARRAY_FIELDS:
             array = getattr(weights, field)
             setattr(self, field, nnx.data(None) if array is None else nnx.Param(array))
 
-    def weights(self, cell: Cell) -> so.RNNWeights:
+    def weights(self, cell: Cell) -> RNNWeights:
         parts = {field: getattr(self, field) for field in ARRAY_FIELDS}
         arrays: dict[str, Any] = {f: None if p is None else p[...] for f, p in parts.items()}
-        return so.RNNWeights(
+        return RNNWeights(
             **arrays, cell=cell, nonlinearity=self.nonlinearity, reset_after=self.reset_after
         )
 
@@ -136,7 +142,7 @@ class _Recurrent(_Random):
     @classmethod
     def from_params(
         cls,
-        params: Sequence[so.RNNWeights],
+        params: Sequence[RNNWeights],
         *,
         deterministic: bool = False,
         rngs: nnx.Rngs | None = None,
@@ -288,7 +294,7 @@ class Dropout(_Random):
         self, x: ArrayLike, *, deterministic: bool | None = None, rngs: _Rngs = None
     ) -> jax.Array:
         key = self._key(self.rate, deterministic, rngs)
-        return so.dropout(
+        return dropout(
             x,
             self.rate,
             key,
