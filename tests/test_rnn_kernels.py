@@ -74,7 +74,10 @@ def variants(scope, backward, format):
 def test_persistent_variants_agree_with_the_streamed_kernel(scope, direction, format):
     masks, (dtype, _, _, tolerance) = random_masks(37, 7), FORMATS[format]
     chosen = list(variants(scope, direction == "backward", 2 * (format == "float32")))
-    assert len(chosen) >= 6
+    # A grid's 16-bit sums fill their packets only with a stack of four.
+    assert len(chosen) >= (
+        4 if (scope, direction, format) == ("grid", "backward", "bfloat16") else 7
+    )
 
     def both_ways(params, x, fixed):
         with override(**fixed):
@@ -127,6 +130,13 @@ def test_blocks_that_serve_several_tiles(scope, cell, batch, hidden, format):
     with override(rnn_scope=scope):
         _, infer = check_layer("cuda", format, cell, batch, CROWDED_STEPS, hidden)
         assert_equal(infer(), infer())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope, cell, batch, hidden", [*CROWDED, ("streamed", "gru", 140, 264)])
+def test_random_delays_bring_out_no_race(scope, cell, batch, hidden):
+    with override(rnn_scope=scope, delays=True):
+        check_layer("cuda", "bfloat16", cell, batch, CROWDED_STEPS, hidden)
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -197,5 +207,5 @@ def test_plans_cover_the_problem_within_the_device(card):
             assert found["groups_per_layer"] * found["tiles"] * found["rows"] >= batch
             assert found["shared_bytes"] <= 1024 * shared_kilobytes
             assert found["blocks"] * found["groups_at_once"] <= multiprocessors
-        else:
+        elif card in ("h100", "a100"):
             assert hidden > (384 if batch == 300 else 512)

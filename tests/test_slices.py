@@ -49,10 +49,7 @@ OPS = {
     "gru": recurrent("gru"),
     "rnn": recurrent("rnn"),
     "projection": recurrent("lstm", proj_size=32),
-    "one step": (
-        lambda params, *data: so.lstm(params, *jax.lax.stop_gradient(data)),
-        recurrent("lstm", steps=1)[1],
-    ),
+    "one step": recurrent("lstm", steps=1, implementation=None),
     "plain gru": recurrent("gru", implementation=None, reset_after=False),
     "rnn without an input product": recurrent("rnn", skip_input=True),
 }

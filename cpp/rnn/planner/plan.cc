@@ -28,8 +28,7 @@ bool divide_gemm(Plan& plan, const Shape& shape) {
   plan.chunks = ceil_div(all_chunks, plan.splits);
   plan.gemm_warps = ceil_div(stacks, plan.passes) * plan.splits;
   plan.held_slots = std::min(plan.slots(), kMaxHeldPieces / plan.stack);
-  const bool wasteful =
-      3 * plan.splits * plan.chunks > 4 * all_chunks || 16 * (plan.stack - 1) >= plan.m;
+  const bool wasteful = 3 * plan.splits * plan.chunks > 4 * all_chunks;
   // A grid's backward sums travel as whole packets.
   const bool whole_packets = !grid || !shape.backward || 2 * plan.stack * size % kVectorBytes == 0;
   return !wasteful && whole_packets && int64_t(plan.slots()) * plan.stack <= kMaxPieces;
