@@ -56,7 +56,8 @@ void print_with(const Costs& costs, const char* header) {
     text += found.prefix().str() + found.str(1) + number;
     rest = found.suffix();
   }
-  if (std::regex_search(rest.substr(0, rest.find("\n};")), value)) throw std::runtime_error("the header has too many values");
+  if (std::regex_search(rest.substr(0, rest.find("\n};")), value))
+    throw std::runtime_error("the header has too many values");
   std::fputs((text + rest).c_str(), stdout);
 }
 

@@ -69,6 +69,20 @@ __device__ inline void compute_now(Floats& values) {
   }
 }
 
+// The same for ptxas, which moves arithmetic past any barrier unless a store depends on it. This
+// store never happens, if `zero` is a zero that the compiler does not know.
+template <class Floats>
+__device__ inline void finish_before_barrier(const Floats& values, uint32_t zero) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Floats) / 4; ++i)
+    bits ^= __float_as_uint(reinterpret_cast<const float*>(&values)[i]);
+  asm volatile(
+      "{ .reg .pred never; setp.ne.u32 never, %0, 0; @never st.shared.b32 [%0], %0; }" ::"r"(bits &
+                                                                                             zero)
+      : "memory");
+}
+
 // Tensor cores: acc[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
 
 #define SEQOPS_DEFINE_MMA(name, instruction)                                               \
@@ -290,7 +304,8 @@ __device__ inline void mbarrier_wait(uint32_t barrier, int parity) {
 }
 
 // The same for shared memory that other blocks of the cluster wrote. A plain acquire at that scope
-// also invalidates L1. From PTX 8.6 on, a fence can be limited to shared memory, which is free.
+// also invalidates L1. From PTX 8.6 on, a fence can be limited to shared memory, and then only
+// waits for the loads that the thread has in flight.
 __device__ inline void mbarrier_wait_cluster(uint32_t barrier, int parity) {
   if constexpr (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208) {
     SEQOPS_SPIN("try_wait.parity.relaxed.cluster",

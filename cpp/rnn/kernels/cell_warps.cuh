@@ -62,6 +62,8 @@ __device__ __forceinline__ void run_backward_cells(const Group& group,
   constexpr int kUnits = Group::kPlan.units_per_thread, kGates = Group::Cell::kGates;
   // These steps are long enough to wait for a load, and have no registers to spare.
   constexpr bool kFetchesLate = kUnits == 4;
+  // A cluster's receiver also waits for any loads in flight, so they start as early as they can.
+  constexpr bool kFetchesFirst = !kFetchesLate && Group::kPlan.scope == Scope::kCluster;
   const Problem& p = group.problem;
   auto own = units_of<BackwardUnits>(group, coords);
   OperandSender sender(group, coords, coords.unit * kGates * Group::kSize);
@@ -81,16 +83,18 @@ __device__ __forceinline__ void run_backward_cells(const Group& group,
 #pragma unroll 1
   for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step) own.prefetch(p, step);
   auto out = backward_step(0, own.prepare(p, last));
-  // The loop ends where the GEMM takes over, so the compiler can put nothing else before that.
 #pragma unroll 1
   for (int round = 0; round < steps; ++round) {
     const int step = steps - 1 - round;
+    auto in = next;
+    if constexpr (kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
     own.store(p, step, out);
-    if constexpr (kFetchesLate) next = own.fetch(p, max(step - 1, 0));
-    const auto ready = own.prepare(p, next);
-    if constexpr (!kFetchesLate) next = own.fetch(p, max(step - 2, 0));
+    if constexpr (kFetchesLate) in = own.fetch(p, max(step - 1, 0));
+    const auto ready = own.prepare(p, in);
+    if constexpr (!kFetchesLate && !kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
     own.prefetch(p, max(step - kPrefetchSteps, 0));
     float d_h[kUnits];
+    ptx::finish_before_barrier(ready.jacobian, p.steps >> 31);
     receiver.receive(d_h, round);
     own.absorb(d_h);
     out = backward_step(round + 1, ready);
