@@ -16,16 +16,16 @@ from jax_seqops._rnn.products import Products
 
 # name: (multiprocessors, shared memory in KB)
 LIMITS = {"h100": (132, 227), "a100": (108, 163), "l4": (58, 99), "rtx5090": (170, 99)}
-# Batches so large that a block serves several tiles: scope, cell, B and H.
+# Blocks that serve several tiles: scope, tiles, cell, B and H.
 CROWDED = [
-    ("block", "lstm", 1101, 24),
-    ("block", "gru", 3001, 16),
-    ("cluster", "gru", 601, 24),
-    ("cluster", "lstm", 1101, 56),
-    ("cluster", "lstm", 301, 248),
-    ("grid", "lstm", 601, 24),
-    ("grid", "gru", 2201, 24),
-    ("grid", "lstm", 151, 376),
+    ("block", 2, "lstm", 1101, 24),
+    ("block", 5, "gru", 3001, 16),
+    ("cluster", 2, "gru", 601, 24),
+    ("cluster", 7, "lstm", 1101, 56),
+    ("cluster", 3, "lstm", 301, 248),
+    ("grid", 2, "lstm", 601, 24),
+    ("grid", 6, "gru", 2201, 24),
+    ("grid", 3, "lstm", 151, 376),
 ]
 CROWDED_STEPS = 13
 
@@ -125,31 +125,20 @@ def test_large_layers(format, cell, batch, hidden):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bfloat16", "highest"])
-@pytest.mark.parametrize("scope, cell, batch, hidden", CROWDED)
-def test_blocks_that_serve_several_tiles(scope, cell, batch, hidden, format):
-    with override(rnn_scope=scope):
+@pytest.mark.parametrize("scope, tiles, cell, batch, hidden", CROWDED)
+def test_blocks_that_serve_several_tiles(scope, tiles, cell, batch, hidden, format):
+    with override(rnn_scope=scope, rnn_tiles=tiles):
         _, infer = check_layer("cuda", format, cell, batch, CROWDED_STEPS, hidden)
         assert_equal(infer(), infer())
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scope, cell, batch, hidden", [*CROWDED, ("streamed", "gru", 140, 264)])
-def test_random_delays_bring_out_no_race(scope, cell, batch, hidden):
-    with override(rnn_scope=scope, delays=True):
+@pytest.mark.parametrize(
+    "scope, tiles, cell, batch, hidden", [*CROWDED, ("streamed", 0, "gru", 140, 264)]
+)
+def test_random_delays_bring_out_no_race(scope, tiles, cell, batch, hidden):
+    with override(rnn_scope=scope, rnn_tiles=tiles, delays=True):
         check_layer("cuda", "bfloat16", cell, batch, CROWDED_STEPS, hidden)
-
-
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("format", [0, 3])
-def test_crowded_layers_reach_two_tiles_and_more_in_each_scope(format, backward):
-    reached = {
-        (
-            scope,
-            min(plan("h100", h, b, backward, cell, format, scope=scope)["tiles"], 3),
-        )
-        for scope, cell, b, h in CROWDED
-    }
-    assert reached >= set(itertools.product(["block", "cluster", "grid"], [2, 3]))
 
 
 @pytest.mark.gpu
@@ -209,3 +198,9 @@ def test_plans_cover_the_problem_within_the_device(card):
             assert found["blocks"] * found["groups_at_once"] <= multiprocessors
         elif card in ("h100", "a100"):
             assert hidden > (384 if batch == 300 else 512)
+
+
+@pytest.mark.parametrize("card", LIMITS)
+def test_the_workspace_is_enough_on_any_card(card):
+    for hidden, batch in itertools.product((136, 1024, 2688, 3072, 5376), (1, 128, 256, 640, 896)):
+        assert plan(card, hidden, batch, True, "rnn", scope="streamed")["fits_workspace"]

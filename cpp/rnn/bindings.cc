@@ -18,12 +18,12 @@ nb::list workspace_pairs(int gates, int units, int directions, int element_bytes
 }
 
 nb::dict describe_plan(const std::string& card, const std::string& cell, int format, bool backward,
-                       int rows, int units, const std::string& scope, int units_per_thread,
-                       int stack, int splits) {
+                       int rows, int units, const std::string& scope, int tiles,
+                       int units_per_thread, int stack, int splits) {
   const auto [gates, biases] = cell_named(cell, Format(format)).counts;
   const Shape shape{gates, biases, Format(format), backward, 1, rows, 1, units};
   const Plan plan = choose_plan(shape, card_named(card), full_workspace_bytes(shape),
-                                {scope, units_per_thread, stack, splits});
+                                {scope, tiles, units_per_thread, stack, splits});
   nb::dict described;
   described["scope"] = std::string(kScopeNames[int(plan.scope)]);
   described["blocks"] = plan.blocks, described["units"] = plan.units;
@@ -32,6 +32,7 @@ nb::dict describe_plan(const std::string& card, const std::string& cell, int for
   described["groups_per_layer"] = plan.groups_per_layer;
   described["groups_at_once"] = plan.groups_at_once;
   described["shared_bytes"] = plan.shared_bytes;
+  described["fits_workspace"] = plan.workspace_bytes <= full_workspace_bytes(shape);
   return described;
 }
 
@@ -41,7 +42,8 @@ void bind_planner(nb::module_& module) {
   module.def("rnn_padded_units", padded_units);
   module.def("rnn_workspace_terms", workspace_pairs);
   module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
-             "units"_a, "scope"_a = "", "units_per_thread"_a = 0, "stack"_a = 0, "splits"_a = 0);
+             "units"_a, "scope"_a = "", "tiles"_a = 0, "units_per_thread"_a = 0, "stack"_a = 0,
+             "splits"_a = 0);
 }
 
 }  // namespace seqops::rnn

@@ -27,6 +27,7 @@ float gemm_cycles(const Plan& plan, const Shape& shape, const Costs& cost) {
   const float emitting =
       plan.passes * plan.stack * cost.emitted_piece + plan.sums_bytes / 1024.f * cost.sums_kilobyte;
   const float all = issuing + waiting + loading + !pass * emitting +
+                    (plan.rows > 4) * plan.passes * plan.stack * cost.upper_piece[pass] +
                     std::max(plan.passes - 2, 0) * cost.late_target;
   return all * cost.stack[pass][plan.stack - 1] * (plan.shared_slots() ? cost.sharing[pass] : 1);
 }
@@ -86,15 +87,17 @@ float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Cos
 
   const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
   const float waves = ceil_div(groups, plan.groups_at_once);
-  const float step = soft_max({
-      waits + (plan.tiles - 1) * cost.other_tile[pass] + gemm +
-          urgent * crowding(plan.tile_threads) + transfer + packets,
-      plan.tiles * (gemm + turn),
-      cells * crowding(plan.tiles * plan.tile_threads) + own,
-      plan.tiles * transfer * cost.busy_kilobyte,
-      grid * groups / waves * plan.blocks * plan.tiles * kilobytes * cost.mailbox_kilobyte[pass],
-      sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte,
-  });
+  const float step = (plan.units_per_thread == 4 ? cost.four_units[pass] : 1) *
+                     soft_max({
+                         waits + (plan.tiles - 1) * cost.other_tile[pass] + gemm +
+                             urgent * crowding(plan.tile_threads) + transfer + packets,
+                         plan.tiles * (gemm + turn),
+                         cells * crowding(plan.tiles * plan.tile_threads) + own,
+                         plan.tiles * transfer * cost.busy_kilobyte,
+                         grid * groups / waves * plan.blocks * plan.tiles * kilobytes *
+                             cost.mailbox_kilobyte[pass],
+                         sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte,
+                     });
   const float pieces = plan.gemm_warps * plan.slots() * plan.stack;
   return cost.launch[scope] + plan.weight_bytes / 1024 * cost.packed_kilobyte +
          waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);

@@ -108,6 +108,7 @@ class Search {
     if (!fixed_.scope.empty() && fixed_.scope != kScopeNames[int(scope)]) return;
     plan.scope = scope, plan.groups_at_once = groups_at_once;
     for (plan.tiles = 1; plan.tiles <= std::min(kMaxTiles, shape_.rows); ++plan.tiles) {
+      if (!allows(fixed_.tiles, plan.tiles)) continue;
       int64_t fewest_waves = INT64_MAX;
       for (plan.rows = 1; plan.rows <= kTileRows; ++plan.rows) {
         plan.groups_per_layer = ceil_div(shape_.rows, plan.tiles * plan.rows);

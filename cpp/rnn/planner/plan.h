@@ -19,7 +19,7 @@ constexpr int padded_units(int units) {
 // Tests can fix any of these. Zero or empty leaves the choice free.
 struct Overrides {
   std::string scope;
-  int units_per_thread, stack, splits;
+  int tiles, units_per_thread, stack, splits;
   auto operator<=>(const Overrides&) const = default;
 };
 
