@@ -66,7 +66,8 @@ def main() -> None:
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, "-m", "benchmarks.first_step", "--here", name]
-            environment = os.environ | {"JAX_SEQOPS_CACHE_DIR": cache}
+            # NVRTC has a cache of its own, which would make ours seem to fill faster.
+            environment = os.environ | {"JAX_SEQOPS_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
             empty, warm = (float(subprocess.check_output(command, env=environment)) for _ in "12")
         print(f"{name}: {empty:.2f} s with an empty cache, {warm:.2f} s with a warm one")
 
