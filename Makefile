@@ -24,10 +24,11 @@ stress:
 	$(BIN)/python tests/stress.py $(ARGS)
 
 sanitize: build/programs/sanitize
+	$(BIN)/python tests/sanitize/generate.py > build/programs/cells
 	$(WITH_NVRTC) tests/sanitize/run $(ARGS)
 
 planner: build/programs/planner
-	$(WITH_NVRTC) $< time 600 build/planner.samples
+	$(WITH_NVRTC) $< time 400 build/planner.samples
 	$< fit build/planner.samples cpp/rnn/planner/estimate.h > build/estimate.h
 	$(BIN)/pip install -q --group lint
 	$(BIN)/clang-format build/estimate.h > cpp/rnn/planner/estimate.h

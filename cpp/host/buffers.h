@@ -70,6 +70,27 @@ struct In : Buffer<T> {};
 template <class T>
 struct Out : Buffer<T> {};
 
+// Any number of further operands or results, whose dtypes the handler must look at itself.
+template <class Remaining>
+struct More {
+  Remaining remaining;
+  LeadingAxes axes;
+
+  size_t size() const { return remaining.size(); }
+  Buffer<void> operator[](size_t index) const {
+    const auto found = remaining.template get<ffi::AnyBuffer>(index);
+    if (found.has_error()) throw std::runtime_error(found.error().message());
+    if constexpr (std::is_same_v<Remaining, ffi::RemainingArgs>) {
+      return {found.value(), axes};
+    } else {
+      return {*ffi::Result(found.value()), axes};
+    }
+  }
+};
+
+using MoreOperands = More<ffi::RemainingArgs>;
+using MoreResults = More<ffi::RemainingRets>;
+
 template <class Declared>
 std::optional<Declared> decode_buffer(void* raw, ffi::DiagnosticEngine& diagnostic) {
   const ffi::AnyBuffer buffer(static_cast<XLA_FFI_Buffer*>(raw));

@@ -20,17 +20,40 @@ void count_clusters(Device& device) {
   }
 }
 
+int attribute_of(CUdevice device, CUdevice_attribute attribute) {
+  int value;
+  SEQOPS_CHECKED(cuDeviceGetAttribute, &value, attribute, device);
+  return value;
+}
+
+CUdevice first_ordinal() {
+  CUdevice device;
+  SEQOPS_CHECKED(cuInit, 0);
+  SEQOPS_CHECKED(cuDeviceGet, &device, 0);
+  return device;
+}
+
+CUdevice current_ordinal() {
+  CUdevice device;
+  SEQOPS_CHECKED(cuCtxGetDevice, &device);
+  return device;
+}
+
+Device without_clusters(CUdevice device) {
+  const int architecture = 10 * attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                           attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  return {{architecture, architecture},
+          attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+}
+
 Device measure_device() {
-  const int architecture = 10 * device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                           device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  Device device = without_clusters(current_ordinal());
   // Lowering picks plain JAX for such a card, so this program was lowered on another.
-  if (architecture < kLeastArchitecture) {
+  if (device.target.runs_on < kLeastArchitecture) {
     throw std::runtime_error(
         "this card is older than Ampere: export the program with implementation=\"xla\"");
   }
-  Device device{{architecture, architecture},
-                device_attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                device_attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
   if (device_attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)) count_clusters(device);
   return device;
 }
@@ -38,12 +61,10 @@ Device measure_device() {
 }  // namespace
 
 int device_attribute(CUdevice_attribute attribute) {
-  CUdevice device;
-  int value;
-  SEQOPS_CHECKED(cuCtxGetDevice, &device);
-  SEQOPS_CHECKED(cuDeviceGetAttribute, &value, attribute, device);
-  return value;
+  return attribute_of(current_ordinal(), attribute);
 }
+
+Device first_device_without_clusters() { return without_clusters(first_ordinal()); }
 
 const Device& current_device() {
   static auto& devices = *new Memo<uint64_t, Device>;
@@ -51,11 +72,8 @@ const Device& current_device() {
 }
 
 void use_first_device() {
-  CUdevice device;
   CUcontext context;
-  SEQOPS_CHECKED(cuInit, 0);
-  SEQOPS_CHECKED(cuDeviceGet, &device, 0);
-  SEQOPS_CHECKED(cuDevicePrimaryCtxRetain, &context, device);
+  SEQOPS_CHECKED(cuDevicePrimaryCtxRetain, &context, first_ordinal());
   SEQOPS_CHECKED(cuCtxSetCurrent, context);
 }
 

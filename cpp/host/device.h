@@ -25,6 +25,9 @@ struct Device {
 int device_attribute(CUdevice_attribute attribute);
 const Device& current_device();
 
+// For tracing, when no context is current. Counting clusters needs one.
+Device first_device_without_clusters();
+
 // For programs that run without XLA, which would otherwise make a context current.
 void use_first_device();
 

@@ -27,7 +27,7 @@ using Stage = ffi::ExecutionStage;
 
 // What is checked or filled alike in all calls.
 struct BufferInfo {
-  const ffi::AnyBuffer* buffer;  // null for an optional operand that was left out
+  const ffi::AnyBuffer* buffer;  // null for an operand that was left out, and for `More`
   bool is_result, is_any_float;
 };
 
@@ -69,6 +69,20 @@ struct Declaration<Out<T>> {
   static auto add_to(auto&& binding) { return std::move(binding).template Ret<Out<T>>(); }
   static BufferInfo info(const Given& given) { return {&given->buffer, true, std::is_void_v<T>}; }
   static Out<T> with(const Given& given, LeadingAxes axes) { return {{given->buffer, axes}}; }
+};
+
+template <class Remaining>
+struct Declaration<More<Remaining>> {
+  using Given = Remaining;
+  static auto add_to(auto&& binding) {
+    if constexpr (std::is_same_v<Remaining, ffi::RemainingArgs>) {
+      return std::move(binding).RemainingArgs();
+    } else {
+      return std::move(binding).RemainingRets();
+    }
+  }
+  static BufferInfo info(const Given&) { return {}; }
+  static More<Remaining> with(const Given& given, LeadingAxes axes) { return {given, axes}; }
 };
 
 template <class First, class... Others>

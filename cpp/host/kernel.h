@@ -41,6 +41,16 @@ std::string instantiation(std::string name, const Arguments&... arguments) {
   return name += ">";
 }
 
+// Lines for a struct of constants, from each one's type and name, and its value.
+using Constants = std::initializer_list<std::pair<const char*, int>>;
+inline std::string constants(Constants all) {
+  std::string text;
+  for (const auto& [name, value] : all)
+    text.append("  static constexpr ").append(name).append(" = ").append(std::to_string(value)) +=
+        ";\n";
+  return text;
+}
+
 template <class Enum>
 std::string enumerator(std::string type, Enum value) {
   return type + "(" + std::to_string(int(value)) + ")";

@@ -3,17 +3,10 @@
 
 #include "host/handler.h"
 #include "rnn/launchers.h"
+#include "rnn/overrides.h"
 
 namespace seqops::rnn {
 namespace {
-
-Overrides overrides_for(const Call& call, bool backward) {
-  // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
-  if (call.text_or_empty("rnn_pass") == (backward ? "forward" : "backward")) return {};
-  const auto fixed = [&](const char* name) { return int(call.integer_or(name, 0)); };
-  return {std::string(call.text_or_empty("rnn_scope")), fixed("rnn_tiles"),
-          fixed("rnn_units_per_thread"), fixed("rnn_stack"), fixed("rnn_splits")};
-}
 
 // Completes `p`, which has all its other buffers, and runs it.
 void run(const Call& call, Problem p, const In<AnyFloat>& gates, const Out<uint8_t>& workspace) {

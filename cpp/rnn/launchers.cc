@@ -21,51 +21,17 @@ void require_aligned_units(const Problem& p, int units_per_thread, const Stream&
   stream.require_aligned(kVectorBytes, {p.workspace});
 }
 
-// The struct `Config`, which tells the persistent kernel all that it is compiled for.
-std::string config_for(const Cell& cell, const Problem& p, const KernelPlan& plan) {
-  std::string text = "struct Config {\n  using Math = " + std::string(math_of(p)) +
-                     ";\n  using Cell = " + cell.type + ";\n";
-  for (const auto& [name, value] : {std::pair<const char*, int>{"int kUnits", p.units},
-                                    {"int kDirections", p.directions},
-                                    {"bool kBackward", p.backward},
-                                    {"bool kPadsUnits", p.padding_units > 0},
-                                    {"bool kResets", p.resets != nullptr},
-                                    {"bool kWritesGates", p.gates_out != nullptr}}) {
-    text.append("  static constexpr ")
-        .append(name)
-        .append(" = ")
-        .append(std::to_string(value))
-        .append(";\n");
-  }
-  text += "  static constexpr rnn::KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope);
-  const auto fields = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
-  for (const int field : std::span(fields).subspan(1))
-    text.append(", ").append(std::to_string(field));
-  return text + "};\n};\n";
-}
-
 void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
   require_aligned_units(p, plan.units_per_thread, stream);
-  const int64_t vectors = plan.weight_bytes / kVectorBytes;
-  stream.launch(
-      {"rnn/kernels/pack_weights.cuh", instantiation("rnn::pack_weights", math_of(p), p.gates)},
-      {ceil_div(vectors, kPackingThreads), kPackingThreads}, PackingArguments{p, plan, vectors});
-
   const Kernel kernel{"rnn/kernels/persistent.cuh", "rnn::persistent_recurrence<Config>",
-                      config_for(cell, p, plan)};
-  Grid grid{.threads = block_threads(stream.device().architecture()),
-            .shared_bytes = plan.shared_bytes,
-            .cooperative = plan.scope == Scope::kGrid,
-            .cluster = plan.scope == Scope::kCluster ? plan.blocks : 1};
-  // A cooperative launch must fit at once, so a grid runs in waves.
-  const int groups = grid_size(int64_t(plan.groups_per_layer) * p.layers());
-  const int wave = grid.cooperative ? plan.groups_at_once : groups;
-  char* mailboxes = p.workspace + plan.weight_bytes;
-  for (int first = 0; first < groups; first += wave) {
-    stream.fill(mailboxes, 0, plan.workspace_bytes - plan.weight_bytes);
-    grid.blocks = int64_t(std::min(wave, groups - first)) * plan.blocks;
-    stream.launch(kernel, grid, PersistentArguments{p, mailboxes, plan.groups_per_layer, first});
-  }
+                      persistent_config(cell.type, p, plan,
+                                        {{"bool kPadsUnits", p.padding_units > 0},
+                                         {"bool kResets", p.resets != nullptr},
+                                         {"bool kWritesGates", p.gates_out != nullptr}})};
+  pack_weights_for(p, plan, stream);
+  in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
+    stream.launch(kernel, grid, arguments);
+  });
 }
 
 void run_streamed(const Cell& cell, const Problem& p, Stream& stream) {
@@ -92,25 +58,6 @@ void run_streamed(const Cell& cell, const Problem& p, Stream& stream) {
                 {blocks, kStreamedThreads, plan.shared_bytes, true}, arguments);
 }
 
-// The part of a problem that is `count` instances from `first` on, with the whole workspace.
-Problem some_instances(Problem p, int first, int count) {
-  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_instance) {
-    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_instance);
-  };
-  const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
-  const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
-  skip(p.weights, width * p.units * p.gates * size);
-  skip(p.bias, width * p.biases * sizeof(float));
-  skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
-  skip(p.gates_in, sequence * p.gates), skip(p.gates_out, sequence * p.gates);
-  skip(p.extra_in, sequence), skip(p.extra_out, sequence);
-  skip(p.h_prev, sequence), skip(p.y, sequence);
-  skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
-  skip(p.bias_gradient, state * p.biases);
-  p.instances = count;
-  return p;
-}
-
 // Instances that share a workspace take turns, and the last turn may have fewer.
 struct Schedule {
   int at_once;
@@ -132,6 +79,47 @@ const Schedule& schedule_for(const Problem& p, const Device& device, const Overr
 }
 
 }  // namespace
+
+std::string persistent_config(const std::string& cell, const Problem& p, const KernelPlan& plan,
+                              Constants more) {
+  std::string text = "struct Config {\n  using Math = " + std::string(math_of(p)) +
+                     ";\n  using Cell = " + cell + ";\n" +
+                     constants({{"int kUnits", p.units},
+                                {"int kDirections", p.directions},
+                                {"bool kBackward", p.backward}}) +
+                     constants(more) + "  static constexpr rnn::KernelPlan kPlan{" +
+                     enumerator("rnn::Scope", plan.scope);
+  const auto fields = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
+  for (const int field : std::span(fields).subspan(1))
+    text.append(", ").append(std::to_string(field));
+  return text + "};\n};\n";
+}
+
+void pack_weights_for(const Problem& p, const Plan& plan, Stream& stream) {
+  stream.require_aligned(kVectorBytes, {p.workspace});
+  const int64_t vectors = plan.weight_bytes / kVectorBytes;
+  stream.launch(
+      {"rnn/kernels/pack_weights.cuh", instantiation("rnn::pack_weights", math_of(p), p.gates)},
+      {ceil_div(vectors, kPackingThreads), kPackingThreads}, PackingArguments{p, plan, vectors});
+}
+
+Problem some_instances(Problem p, int first, int count) {
+  const auto skip = [&]<class T>(T*& pointer, int64_t bytes_per_instance) {
+    if (pointer) pointer = reinterpret_cast<T*>(uintptr_t(pointer) + first * bytes_per_instance);
+  };
+  const int64_t size = element_bytes(p.format), width = int64_t(p.directions) * p.units;
+  const int64_t sequence = width * p.rows * p.steps * size, state = width * p.rows * sizeof(float);
+  skip(p.weights, width * p.units * p.gates * size);
+  skip(p.bias, width * p.biases * sizeof(float));
+  skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
+  skip(p.gates_in, sequence * p.gates), skip(p.gates_out, sequence * p.gates);
+  skip(p.extra_in, sequence), skip(p.extra_out, sequence);
+  skip(p.h_prev, sequence), skip(p.y, sequence);
+  skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
+  skip(p.bias_gradient, state * p.biases);
+  p.instances = count;
+  return p;
+}
 
 Cell cell_named(std::string_view name, Format format, bool relu, bool clips) {
   const bool exact = format == Format::kFloat32;

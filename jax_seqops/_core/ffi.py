@@ -33,6 +33,20 @@ class Shared:
 
 
 @dataclasses.dataclass(frozen=True)
+class TimeMajor:
+    """Marks an operand or a result `[B, T, ...]` that lies in memory with T before all other axes.
+
+    XLA then needs no copy to make it of an array `[T, B, ...]`.
+    """
+
+    item: Any
+
+
+def _unmarked(item: Any) -> Any:
+    return item.item if isinstance(item, TimeMajor) else item
+
+
+@dataclasses.dataclass(frozen=True)
 class Workspace:
     """Scratch space for a handler that takes instances in turn if it cannot hold them all."""
 
@@ -63,19 +77,20 @@ class Launcher:
     def __call__(
         self,
         handler: str,
-        operands: Sequence[jax.Array | Shared | None],
-        results: Sequence[Result | None],
+        given: Sequence[jax.Array | Shared | TimeMajor | None],
+        wanted: Sequence[Result | TimeMajor | None],
         attributes: Attributes,
         *,
         in_place: Mapping[int, int] | None = None,
         workspace: Workspace | None = None,
     ) -> list[Any]:
-        """Returns one array per entry of `results`.
+        """Returns one array per entry of `wanted`.
 
         `None` stands for an absent buffer, which the handler sees as empty. The first operand has
         the batch axis. `in_place` maps an operand's position to the result that overwrites it.
         `workspace` adds a last result.
         """
+        operands, results = list(map(_unmarked, given)), list(map(_unmarked, wanted))
         first = operands[0]
         assert first is not None and not isinstance(first, Shared)
         batch = first.shape[0]
@@ -108,6 +123,9 @@ class Launcher:
             attributes=(*attributes.items(), *self.overrides),
             in_place=tuple((in_place or {}).items()),
             shared=tuple(joins and isinstance(x, Shared) and x.array is not None for x in operands),
+            time_major=tuple(
+                index for index, x in enumerate((*given, *wanted)) if isinstance(x, TimeMajor)
+            ),
             axes=(_Axes(1, 1) if joins else _Axes(2, 0)) if partition else None,
         )
 
@@ -198,11 +216,13 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], leading: int
     )
 
 
-def _layout(aval: Any, shared: bool, axes: _Axes) -> Sequence[int]:
+def _layout(aval: Any, shared: bool, time_major: bool, axes: _Axes | None) -> Sequence[int]:
     """From minor to major. The weights of all instances lie together, in each part's copy."""
     order = list(range(aval.ndim))
-    if shared and aval.ndim > 1:
+    if axes and shared and aval.ndim > 1:
         order[: _leading(axes)] = order[axes.instances : _leading(axes)] + order[: axes.instances]
+    if time_major:
+        order.insert(0, order.pop(_leading(axes) + 1))
     return order[::-1]
 
 
@@ -228,10 +248,15 @@ def _lower(
     attributes: Any,
     in_place: Any,
     shared: Any,
+    time_major: Any,
     axes: _Axes | None,
     **_: Any,
 ) -> Any:
-    extra, layouts, leading = {}, None, _leading(axes)
+    extra, leading, count = {}, _leading(axes), len(operands)
+    layouts = [
+        _layout(aval, index < count and shared[index], index in time_major, axes)
+        for index, aval in enumerate((*ctx.avals_in, *ctx.avals_out))
+    ]
     if axes:
         extra = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
@@ -239,12 +264,12 @@ def _lower(
                 _sharding_rule(ctx.avals_in, ctx.avals_out, leading)
             ),
         }
-        layouts = [_layout(*pair, axes) for pair in zip(ctx.avals_in, shared, strict=True)]
         # The first keeps the name that released programs gave it.
         attributes += ("group_axes", axes.instances), ("part_axes", axes.parts)
     lowering = jax.ffi.ffi_lowering(
         target,
-        operand_layouts=layouts,
+        operand_layouts=layouts[:count],
+        result_layouts=layouts[count:],
         operand_output_aliases=dict(in_place),
         extra_attributes=extra,
     )

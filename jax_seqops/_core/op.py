@@ -76,6 +76,7 @@ class Op:
       forward: the CUDA path.
       backward: its gradient. Without one the op has a zero derivative, unless `self_adjoint`.
       saved: `(config, shapes)` to the activations that `forward` saves for `backward`.
+      for_gradients: `(config, names)` to the config for the gradients of just those operands.
       self_adjoint: the name of an operand that the op maps linearly and symmetrically to its
         single result. The gradient is then the op itself, and that operand is not kept.
       too_small: given the shape of `x`, whether the reference is faster on a CUDA device too.
@@ -93,6 +94,7 @@ class Op:
         forward: Forward,
         backward: Backward | None = None,
         saved: Callable[[Any, Shapes], Results] = lambda config, shapes: {},
+        for_gradients: Callable[[Any, tuple[str, ...]], Any] = lambda config, names: config,
         self_adjoint: str | None = None,
         too_small: Callable[[tuple[int, ...]], bool] = lambda shape: False,
         instances_copy_x: bool = True,
@@ -142,11 +144,13 @@ class Op:
             lambda call, varied, fixed: self._outer(call, varied | fixed), nondiff_argnums=(0,)
         )
         with_vjp.defvjp(self._vjp_forward, self._vjp_backward)
-        self._outer.differentiate_as(
-            lambda call, varied, fixed: with_vjp(
-                dataclasses.replace(call, wrt=tuple(varied)), varied, fixed
-            )
-        )
+
+        def differentiable(call: Call, varied: Arrays, fixed: Arrays) -> Arrays:
+            config = for_gradients(call.config, tuple(varied))
+            call = dataclasses.replace(call, config=config, wrt=tuple(varied))
+            return with_vjp(call, varied, fixed)
+
+        self._outer.differentiate_as(differentiable)
 
     def __call__(
         self,

@@ -12,26 +12,58 @@
 
 namespace seqops::rnn {
 
-// How setmaxnreg shares out the registers among a block's four warpgroups, per thread.
-struct RegisterSplit {
-  static constexpr int kAtLaunch = 128, kIdle = 24;
-  int gemm_groups, cell_groups, gemm, cell;
-
-  constexpr explicit RegisterSplit(const KernelPlan& plan)
-      : gemm_groups(ceil_div(plan.gemm_warps, 4)),
-        cell_groups(ceil_div(plan.tiles * plan.tile_threads, 128)) {
-    const int all = 4 * kAtLaunch - (4 - gemm_groups - cell_groups) * kIdle;
-    const int gemm_wants = 8 * plan.held_slots * plan.stack + 48;
-    cell = std::clamp((all - gemm_groups * gemm_wants) / cell_groups / 8 * 8, 88, 168);
-    // ptxas schedules all roles for the larger count, so a needless gap makes the cells spill.
-    gemm = std::min((all - cell_groups * cell) / gemm_groups / 8 * 8, std::max(gemm_wants, cell));
-  }
-};
-
 template <int kCount>
 __device__ inline void set_registers() {
   if constexpr (kCount > RegisterSplit::kAtLaunch) ptx::setmaxnreg_inc<kCount>();
   if constexpr (kCount <= RegisterSplit::kAtLaunch) ptx::setmaxnreg_dec<kCount>();
+}
+
+// The whole block calls this. The GEMM warps multiply each tile `count_rounds()` times, and the
+// cell warps call `run_cells<OperandSender, SumReceiver>(coords, rounds)`.
+template <bool kMultiplies, class Group, class CountRounds, class RunCells>
+__device__ __forceinline__ void take_roles(const Group& group, CountRounds count_rounds,
+                                           RunCells run_cells) {
+  constexpr KernelPlan kPlan = Group::kPlan;
+  constexpr bool kCluster = kPlan.scope == Scope::kCluster;
+  using Local = BlockExchange<Group>;
+  using Crossing = std::conditional_t<
+      kCluster, ClusterExchange<Group>,
+      std::conditional_t<kPlan.scope == Scope::kGrid, GridExchange<Group>, Local>>;
+  using Operand = std::conditional_t<Group::kBackward, Local, Crossing>;
+  using Sums = std::conditional_t<Group::kBackward, Crossing, Local>;
+
+  // Zero weights meet the operand's padding, which must therefore hold no NaN.
+  for (int at = kBarrierBytes + 16 * threadIdx.x; at < kPlan.sums_start;
+       at += 16 * block_threads(kArchitecture)) {
+    *reinterpret_cast<uint4*>(persistent_shared + at) = {};
+  }
+  const int rounds = count_rounds();
+  if constexpr (kCluster) {
+    Crossing::set_up(group);
+    ptx::cluster_sync();
+  } else {
+    __syncthreads();
+  }
+
+  // Through a shuffle, the compiler knows that the role is the same for a whole warp.
+  const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
+  constexpr RegisterSplit kRegisters(kPlan);
+  if (warp < 4 * kRegisters.gemm_groups) {
+    set_registers<kRegisters.gemm>();
+    using Warp = GemmWarp<typename Operand::OperandReceiver, typename Sums::SumSender, Group>;
+    if (kMultiplies && warp < kPlan.gemm_warps) Warp(group, warp).run(rounds);
+  } else if (warp < kMaxGemmWarps || warp >= kMaxGemmWarps + 4 * kRegisters.cell_groups) {
+    set_registers<RegisterSplit::kIdle>();
+  } else {
+    set_registers<kRegisters.cell>();
+    if (warp - kMaxGemmWarps < kPlan.tiles * kPlan.tile_threads / 32) {
+      const ThreadCoords<Group> coords(threadIdx.x - 32 * kMaxGemmWarps);
+      run_cells.template operator()<typename Operand::OperandSender, typename Sums::SumReceiver>(
+          coords, rounds);
+    }
+  }
+  // No block may leave while its stores to the others are under way.
+  if constexpr (kCluster) ptx::cluster_sync();
 }
 
 // The problem, with all that `Config` says of it known to the compiler.
@@ -50,54 +82,17 @@ template <class Config>
 __global__ __launch_bounds__(block_threads(kArchitecture), 1) void persistent_recurrence(
     const __grid_constant__ PersistentArguments arguments) {
   using Group = BlockGroup<Config>;
-  constexpr KernelPlan kPlan = Config::kPlan;
-  constexpr bool kCluster = kPlan.scope == Scope::kCluster;
-  using Local = BlockExchange<Group>;
-  using Crossing = std::conditional_t<
-      kCluster, ClusterExchange<Group>,
-      std::conditional_t<kPlan.scope == Scope::kGrid, GridExchange<Group>, Local>>;
-  using Operand = std::conditional_t<Config::kBackward, Local, Crossing>;
-  using Sums = std::conditional_t<Config::kBackward, Crossing, Local>;
-
   const Problem problem = specialised<Config>(arguments.problem);
   const Group group(problem, arguments);
-  // Zero weights meet the operand's padding, which must therefore hold no NaN.
-  for (int at = kBarrierBytes + 16 * threadIdx.x; at < kPlan.sums_start;
-       at += 16 * block_threads(kArchitecture)) {
-    *reinterpret_cast<uint4*>(persistent_shared + at) = {};
-  }
-  const int steps = group.steps();
-  if constexpr (kCluster) {
-    Crossing::set_up(group);
-    ptx::cluster_sync();
-  } else {
-    __syncthreads();
-  }
-
-  // Through a shuffle, the compiler knows that the role is the same for a whole warp.
-  const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
-  constexpr RegisterSplit kRegisters(kPlan);
-  if (warp < 4 * kRegisters.gemm_groups) {
-    set_registers<kRegisters.gemm>();
-    using Warp = GemmWarp<typename Operand::OperandReceiver, typename Sums::SumSender, Group>;
-    if (warp < kPlan.gemm_warps) Warp(group, warp).run(steps);
-  } else if (warp < kMaxGemmWarps || warp >= kMaxGemmWarps + 4 * kRegisters.cell_groups) {
-    set_registers<RegisterSplit::kIdle>();
-  } else {
-    set_registers<kRegisters.cell>();
-    if (warp - kMaxGemmWarps < kPlan.tiles * kPlan.tile_threads / 32) {
-      using Sender = typename Operand::OperandSender;
-      using Receiver = typename Sums::SumReceiver;
-      const ThreadCoords<Group> coords(threadIdx.x - 32 * kMaxGemmWarps);
-      if constexpr (Config::kBackward) {
-        run_backward_cells<Sender, Receiver>(group, coords, steps);
-      } else {
-        run_forward_cells<Sender, Receiver>(group, coords, steps);
-      }
-    }
-  }
-  // No block may leave while its stores to the others are under way.
-  if constexpr (kCluster) ptx::cluster_sync();
+  take_roles<true>(
+      group, [&] { return group.steps(); },
+      [&]<class Sender, class Receiver>(const ThreadCoords<Group>& coords, int steps) {
+        if constexpr (Config::kBackward) {
+          run_backward_cells<Sender, Receiver>(group, coords, steps);
+        } else {
+          run_forward_cells<Sender, Receiver>(group, coords, steps);
+        }
+      });
 }
 
 }  // namespace seqops::rnn

@@ -72,6 +72,22 @@ struct KernelPlan {
   }
 };
 
+// How setmaxnreg shares out the registers among a block's four warpgroups, per thread.
+struct RegisterSplit {
+  static constexpr int kAtLaunch = 128, kIdle = 24;
+  int gemm_groups, cell_groups, gemm, cell;
+
+  constexpr explicit RegisterSplit(const KernelPlan& plan)
+      : gemm_groups(ceil_div(plan.gemm_warps, 4)),
+        cell_groups(ceil_div(plan.tiles * plan.tile_threads, 128)) {
+    const int all = 4 * kAtLaunch - (4 - gemm_groups - cell_groups) * kIdle;
+    const int gemm_wants = 8 * plan.held_slots * plan.stack + 48;
+    cell = std::clamp((all - gemm_groups * gemm_wants) / cell_groups / 8 * 8, 88, 168);
+    // ptxas schedules all roles for the larger count, so a needless gap makes the cells spill.
+    gemm = std::min((all - cell_groups * cell) / gemm_groups / 8 * 8, std::max(gemm_wants, cell));
+  }
+};
+
 // The workspace holds the packed weights, then a grid's mailboxes.
 struct PersistentArguments {
   Problem problem;
