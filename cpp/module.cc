@@ -17,6 +17,11 @@ Handlers handlers();
 void bind_planner(nb::module_& module);
 }  // namespace rnn
 
+namespace scan {
+Handlers handlers();
+void bind_planner(nb::module_& module);
+}  // namespace scan
+
 namespace ctc {
 Handlers handlers();
 }
@@ -37,8 +42,8 @@ std::string target_name(const std::string& handler) { return "jax_seqops_" + han
 
 nb::dict all_handlers() {
   nb::dict table;
-  for (const Handlers& some :
-       {rnn::handlers(), ctc::handlers(), conv::handlers(), dropout::handlers()}) {
+  for (const Handlers& some : {rnn::handlers(), scan::handlers(), ctc::handlers(), conv::handlers(),
+                               dropout::handlers()}) {
     for (const auto& [name, handler] : some) {
       nb::dict stages;
       stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));
@@ -97,4 +102,5 @@ NB_MODULE(_kernels, module) {
   seqops::bind_sizes(module);
   seqops::bind_compiler(module);
   seqops::rnn::bind_planner(module);
+  seqops::scan::bind_planner(module);
 }

@@ -11,6 +11,7 @@ from jax_seqops._ctc.api import ctc_align, ctc_greedy_decode, ctc_loss
 from jax_seqops._dropout.api import dropout
 from jax_seqops._rnn.api import gru, lstm, rnn
 from jax_seqops._rnn.weights import RNNWeights, init_rnn, init_state
+from jax_seqops._scan.api import explain_scan, scan
 
 __all__ = [
     "RNNWeights",
@@ -23,12 +24,14 @@ __all__ = [
     "ctc_greedy_decode",
     "ctc_loss",
     "dropout",
+    "explain_scan",
     "gru",
     "init_rnn",
     "init_state",
     "interop",
     "lstm",
     "rnn",
+    "scan",
 ]
 
 # An exported or cached program calls the handlers without tracing an op, so register them now.

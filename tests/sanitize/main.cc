@@ -12,6 +12,7 @@ int main(int count, char** arguments) {
       {"backward-cells", rnn::backward_cells},
       {"forward-cells", rnn::forward_cells},
       {"streamed", rnn::streamed_layers},
+      {"generated", scan::generated_cells},
       {"dense", conv::dense_layers},
       {"depthwise", conv::depthwise_layers},
       {"few-channels", conv::few_channel_layers},

@@ -56,6 +56,10 @@ void persistent_gemms(Format format, Stream& stream);
 void streamed_layers(Format format, Stream& stream);
 }  // namespace rnn
 
+namespace scan {
+void generated_cells(Format format, Stream& stream);
+}
+
 namespace conv {
 void dense_layers(Format format, Stream& stream);
 void depthwise_layers(Format format, Stream& stream);

@@ -1,0 +1,53 @@
+// The handler for both passes of a generated cell, which jax_seqops/_scan/primitives.py calls.
+#include "host/handler.h"
+#include "rnn/overrides.h"
+#include "scan/launchers.h"
+
+namespace seqops::scan {
+namespace {
+
+// `clock` is [rows][T][0], in the dtype of the products. The last of the results is the workspace.
+void run(const Call& call, In<AnyFloat> clock, In<AnyFloat> matrices, In<float> constants,
+         In<float> first_state, MoreOperands loads, Out<float> last_state, MoreResults stores) {
+  const auto integer = [&](const char* name) { return int(call.integer(name)); };
+  Problem p{call.text("source"),
+            {integer("products"), integer("totals"), integer("loads"), integer("registers")}};
+  rnn::Problem& layers = p.layers;
+  layers.gates = layers.biases = integer("gates");
+  layers.format = clock.format(call.integer("exact")), layers.backward = call.integer("backward");
+  layers.instances = clock.instances(), layers.rows = clock.rows(), layers.steps = clock.size(1);
+  layers.directions = first_state.size(1), layers.units = first_state.size(4);
+  layers.weights = matrices.data();
+
+  if (stores.size() == 0 || loads.size() + stores.size() - 1 > kMostArrays)
+    throw std::runtime_error("a fused scan has no workspace, or too many sequences");
+  const Buffer<void> workspace = stores[stores.size() - 1];
+  layers.workspace = static_cast<char*>(workspace.data()),
+  layers.workspace_bytes = workspace.bytes();
+
+  p.arrays = {layers.steps,
+              int(first_state.size(2)),
+              bool(call.integer("reverse")),
+              clock.instances() * clock.rows(),
+              0,
+              constants.data(),
+              first_state.data(),
+              last_state.data()};
+  p.loaded_arrays = loads.size();
+  const auto add = [&](const Buffer<void>& sequence) {
+    p.arrays.sequences[p.element_bytes.size()] = sequence.data();
+    p.element_bytes.push_back(sequence.size(4) == layers.units ? element_bytes(sequence.format())
+                                                               : 0);
+  };
+  for (size_t i = 0; i < loads.size(); ++i) add(loads[i]);
+  for (size_t i = 0; i + 1 < stores.size(); ++i) add(stores[i]);
+  for (size_t i = 0; call.integer_or("poison", 0) && i < stores.size(); ++i)
+    call.stream.fill(stores[i].data(), 0xff, stores[i].bytes());
+  run_cell(p, rnn::overrides_for(call, layers.backward), call.stream);
+}
+
+}  // namespace
+
+Handlers handlers() { return {{"scan", handler_for<run>()}}; }
+
+}  // namespace seqops::scan

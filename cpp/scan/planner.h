@@ -1,0 +1,35 @@
+// Chooses among the recurrent planner's persistent plans for a generated cell. Needs no GPU.
+#pragma once
+
+#include <optional>
+
+#include "rnn/planner/plan.h"
+
+namespace seqops::scan {
+
+// All that the planner knows of a generated cell, besides its gates.
+struct CellNeeds {
+  int products, totals;  // how many exchanges of each kind a step has
+  int loads;             // the values that a unit reads at each step
+  int registers;         // about how many a unit holds
+  auto operator<=>(const CellNeeds&) const = default;
+
+  // Whether a thread can take that many of a row's units.
+  bool allows(int units_per_thread, int units) const {
+    return units % units_per_thread == 0 &&
+           (units_per_thread == 1 || units_per_thread * registers <= 96);
+  }
+};
+
+// Its shared memory and its workspace end with the buffers for the totals, which start here.
+struct Plan : rnn::Plan {
+  int totals_start;
+  int64_t totals_mailboxes_start;
+};
+
+// The fastest by its estimate, unless the matrices fit nowhere on the chip.
+std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
+                                const Device& device, int64_t workspace_bytes,
+                                const rnn::Overrides& overrides);
+
+}  // namespace seqops::scan

@@ -1,0 +1,99 @@
+"""`so.scan` and `so.explain_scan`."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_seqops._core import checks, extension
+from jax_seqops._scan import fusion
+from jax_seqops._scan.graph import Unfusable
+
+
+class _Problem:
+    """A scan's arguments, which `lax.scan` has checked, with the types that it gives them."""
+
+    def __init__(
+        self, f: Callable[..., Any], init: Any, xs: Any, length: Any, *options: Any
+    ) -> None:
+        self._f = f
+        self.types = jax.eval_shape(lambda: lax.scan(f, init, xs, length, *options))
+        self._init, self.xs = init, jax.tree.map(jnp.asarray, xs)
+        leaves = jax.tree.leaves(self.xs)
+        self.steps = leaves[0].shape[0] if leaves else length
+        if hasattr(self.steps, "__index__"):
+            self.steps = int(self.steps)
+
+    def carry(self) -> Any:
+        def promoted(x: Any, wanted: Any) -> Any:
+            return jnp.asarray(x) if jax.typeof(x).dtype == wanted.dtype else jnp.asarray(x, wanted)
+
+        return jax.tree.map(promoted, self._init, self.types[0])
+
+    def is_empty(self) -> bool:
+        arrays = jax.tree.leaves((self.types, self.xs))
+        return self.steps == 0 or any(0 in x.shape for x in arrays)
+
+    def fuse(self) -> fusion.Fusion:
+        first = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), self.xs)
+        jaxpr = jax.make_jaxpr(self._f)(self.carry(), first)
+        return fusion.fuse(jaxpr, len(jax.tree.leaves(self._init)), self.steps)
+
+
+def scan[Carry, X, Y](
+    f: Callable[[Carry, X], tuple[Carry, Y]],
+    init: Carry,
+    xs: X | None = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    implementation: checks.Implementation = None,
+) -> tuple[Carry, Y]:
+    """`jax.lax.scan`, with the step compiled into one persistent CUDA kernel for each pass.
+
+    Args:
+      f: the step, from `(carry, x)` to `(carry, y)`. Its weights are whatever it closes over.
+      init: the first carry.
+      xs: the inputs, with time as their first axis.
+      length: the number of steps, if `xs` does not give it.
+      reverse: whether to run from the last step to the first.
+      unroll: goes to `lax.scan`, where that runs.
+      implementation: `None` fuses the step if it can. If not it runs `lax.scan`, and on a machine
+        with a CUDA GPU warns why. `"cuda"` raises a `ValueError` instead. `"xla"` is `lax.scan`.
+
+    Returns:
+      The last carry, and each step's `y`, stacked along a new first axis.
+    """
+    checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+    if implementation != "xla":
+        problem = _Problem(f, init, xs, length, reverse, unroll)
+        # A single step would not repay loading the weights on chip.
+        if not problem.is_empty() and (implementation or problem.steps != 1):
+            try:
+                leaves = map(jax.tree.leaves, (problem.carry(), problem.xs))
+                found = problem.fuse()(*leaves, bool(reverse), implementation)
+                return jax.tree.structure(problem.types).unflatten(jax.tree.leaves(found))
+            except Unfusable as reason:
+                if implementation:
+                    raise ValueError(f'implementation="cuda" cannot fuse: {reason}') from None
+                if extension.local_capabilities():
+                    message = f"Running slow lax.scan: {reason}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return lax.scan(f, init, xs, length, reverse, unroll)
+
+
+def explain_scan(
+    f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None
+) -> str:
+    """Says what `scan` would fuse and what it would hoist out of the loop, or why it cannot."""
+    problem = _Problem(f, init, xs, length)
+    if problem.is_empty():
+        return "Not fused: the scan has an empty array."
+    try:
+        return fusion.summary(problem.fuse())
+    except Unfusable as reason:
+        return f"Not fused: {reason}."

@@ -1,0 +1,162 @@
+"""Compiles a step, and runs it: XLA's part before the loop, the kernel, and XLA's part after it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_seqops._core import checks
+from jax_seqops._scan import arrange, axes, graph, lanes, primitives, split
+from jax_seqops._scan.graph import Unfusable
+from jax_seqops._scan.passes import Passes
+from jax_seqops._scan.reference import Config
+
+# The kernel's sequences may be this large, or else this many times `xs` and `ys`.
+_SEQUENCE_BYTES, _SEQUENCE_RATIO = 4 << 30, 16
+
+
+def fuse(jaxpr: Any, carries: int, steps: Any) -> "Fusion":
+    """Raises `Unfusable` if the step cannot run on the kernels."""
+    step = split.Step(jaxpr, carries)
+    if not step.carry:
+        raise Unfusable("the step has no carry, so `jax.vmap` can run it")
+    try:
+        return Fusion(split.loop_of(step, with_neighbours=True), steps)
+    except Unfusable:
+        return Fusion(split.loop_of(step, with_neighbours=False), steps)
+
+
+class Fusion:
+    def __init__(self, loop: split.Loop, steps: Any) -> None:
+        self.loop, self._steps = loop, steps
+        self._axes = axes.Inference(loop)
+        self.grid = grid = self._axes.grid
+        found = lanes.Lanes(loop, self._axes)
+        self.cell, self._matrices = found.cell, found.matrices
+        self._carry_floats = [found.sequence(var).lanes for var in loop.step.carry]
+        self._check_sharding()
+        self._check_memory()
+        self.passes = Passes(self.cell)
+
+        units, products = axes.size_of(grid.units), list(self._axes.products)
+        if not all(hasattr(leaf.size, "__index__") for leaf in grid.heads + grid.units):
+            raise Unfusable("the number of units is symbolic")
+        self.operand_names = (
+            *["constants"] * bool(self.cell.constants),
+            *(f"input{i}" for i in range(len(loop.inputs))),
+            *(f"matrix{i}" for i in range(len(self._matrices))),
+        )
+        if not primitives.fits(self.passes, self.operand_names, units):
+            what = f"{units} units with {self.cell.gates} gates in {self.cell.dtype}"
+            if not products:
+                raise Unfusable("the step is too large to fuse: it has too many units or arrays")
+            raise Unfusable(f"is too large to fuse: {what} do not fit on the chip", products[0])
+
+    def _check_sharding(self) -> None:
+        loop = self.loop
+        for var in (*loop.step.carry, *loop.constants, *loop.inputs):
+            for axis, spec in zip(self._axes[var], var.aval.sharding.spec, strict=True):
+                if spec and axes.leaves([axis])[:1] != self.grid.rows[:1]:
+                    raise Unfusable(f"a {var.aval.str_short()} is sharded, and not by its rows")
+
+    def _check_memory(self) -> None:
+        """A readout of a matrix state, say, would need that state at every step."""
+        step, grid = self.loop.step, self.grid
+        sequences = [s for s in (*self.cell.inputs, *self.cell.outputs) if s.per_unit]
+        places = axes.size_of(grid.rows + grid.heads + grid.units)
+        ours = self._steps * places * sum(s.lanes * s.dtype.itemsize for s in sequences)
+        avals = [atom.aval for atom in (*step.xs, *step.ys)]
+        theirs = self._steps * sum(math.prod(a.shape) * a.dtype.itemsize for a in avals)
+        is_fixed = hasattr(ours, "__index__") and hasattr(theirs, "__index__")
+        if is_fixed and ours > max(_SEQUENCE_BYTES, _SEQUENCE_RATIO * theirs):
+            raise Unfusable(
+                f"the step is too large to fuse: its loop would read and write {ours / 1e9:.1f} GB "
+                f"of sequences, for {theirs / 1e9:.2g} GB of xs and ys"
+            )
+
+    def __call__(
+        self,
+        carry: Sequence[Any],
+        xs: Sequence[Any],
+        reverse: bool,
+        implementation: checks.Implementation,
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        loop, cell, grid, steps = self.loop, self.cell, self.grid, self._steps
+        step, outside = loop.step, split.Outside(loop.step, xs)
+
+        def stacked(variables: Sequence[Any], values: Sequence[Any]) -> jax.Array | None:
+            pairs = zip(variables, values, strict=True)
+            arrays = [arrange.to_kernel(x, self._axes[var], grid)[:, 0] for var, x in pairs]
+            return jnp.concatenate([x.astype(jnp.float32) for x in arrays], 2) if arrays else None
+
+        def matrix(blocks: list[lanes.Block]) -> jax.Array:
+            arrays = outside.compute([block.product.matrix for block in blocks])
+            pairs = zip(arrays, blocks, strict=True)
+            cut = (arrange.block_of(jnp.asarray(w), block, grid) for w, block in pairs)
+            return jnp.concatenate([w.astype(cell.dtype) for w in cut], 2)
+
+        inputs = zip(loop.inputs, outside.compute(loop.inputs), cell.inputs, strict=True)
+        found = primitives.scan_op(
+            Config(self.passes, reverse),
+            implementation,
+            x=stacked(step.carry, carry),
+            clock=jnp.zeros((axes.size_of(grid.rows), steps, 0), cell.dtype),
+            constants=stacked(loop.constants, outside.compute(loop.constants)),
+            **{
+                f"input{i}": arrange.to_kernel(x, self._axes[var], grid, steps, sequence.per_unit)
+                for i, (var, x, sequence) in enumerate(inputs)
+            },
+            **{f"matrix{i}": matrix(blocks) for i, blocks in enumerate(self._matrices)},
+        )
+
+        def restored(var: Any, array: jax.Array) -> jax.Array:
+            return arrange.from_kernel(array, self._axes[var], grid, var.aval.dtype)
+
+        for i, var in enumerate(loop.outputs):
+            outside.values[var] = _typed_as(restored(var, found[f"output{i}"]), var.aval, 1)
+        ys = [
+            y if step.reads(var) >= split.Reads.INPUTS else jax.lax.broadcast(y, (steps,))
+            for var, y in zip(step.ys, outside.compute(step.ys), strict=True)
+        ]
+        parts = jax.lax.split(found["state"][:, None], self._carry_floats, 3)
+        states = zip(step.carry, parts, strict=True)
+        return [_typed_as(restored(var, x)[0], var.aval, 0) for var, x in states], ys
+
+
+def _typed_as(x: jax.Array, aval: Any, leading: int) -> jax.Array:
+    """With the sharding that the step's equations were traced for."""
+    spec = jax.P(*[None] * leading, *aval.sharding.spec)
+    if not any(spec) and not any(jax.typeof(x).sharding.spec):
+        return x
+    return jax.reshard(x, jax.NamedSharding(aval.sharding.mesh, spec))
+
+
+def summary(fusion: Fusion) -> str:
+    """What runs where."""
+    loop, cell, grid, step = fusion.loop, fusion.cell, fusion.grid, fusion.loop.step
+
+    def counted(count: Any, noun: str) -> str:
+        return f"{count} {noun}{'s' * (count != 1)}"
+
+    def listed(eqns: Sequence[Any]) -> str:
+        names = [eqn.params.get("name", eqn.primitive.name) for eqn in eqns]
+        return ", ".join(f"{names.count(n)} {n}" for n in dict.fromkeys(names)) or "nothing"
+
+    before = graph.needed_for(loop.inputs, step.eqns)
+    after = graph.needed_for(step.ys, step.eqns, {*loop.outputs, *loop.inputs})
+    before, after = (
+        [eqn for eqn in eqns if step.reads(*eqn.invars) >= split.Reads.INPUTS]
+        for eqns in (before, after)
+    )
+    sizes = zip((grid.rows, grid.heads, grid.units), ("row", "head", "unit"), strict=True)
+    exchanges = [f"a product of {counted(p.lanes, 'gate')} in {cell.dtype}" for p in cell.products]
+    exchanges += [f"{counted(cell.totals, 'sum')} over the units"] * bool(cell.totals)
+    return (
+        f"Fused: {', '.join(counted(axes.size_of(some), noun) for some, noun in sizes)}.\n"
+        f"Before the loop, over all steps: {listed(before)}.\n"
+        f"In the kernel: {listed(loop.eqns)}.\n"
+        f"Between the units: {', '.join(exchanges) or 'nothing'}.\n"
+        f"After the loop, over all steps: {listed(after)}."
+    )

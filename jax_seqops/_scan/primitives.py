@@ -1,0 +1,189 @@
+"""A cell's scan as an op. One handler runs both passes, and XLA makes the matrices' gradients."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_seqops._core import extension, numerics, overrides
+from jax_seqops._core.ffi import Attributes, Launcher, Shared, TimeMajor, Workspace
+from jax_seqops._core.layout import Arrays, Result
+from jax_seqops._core.op import Op
+from jax_seqops._core.primitive import Results, Shapes
+from jax_seqops._rnn.barriers import own_buffers
+from jax_seqops._rnn.products import Products
+from jax_seqops._scan import chunks, emit, lanes, reference
+from jax_seqops._scan.cell import Cell, Sequence
+from jax_seqops._scan.passes import Pass, Passes
+from jax_seqops._scan.reference import Config
+
+
+def _result(sequence: Sequence, shapes: dict[str, Any]) -> Result:
+    _, heads, _, units = shapes["x"].shape
+    shape = shapes["clock"].shape[1], heads, sequence.lanes, units if sequence.per_unit else 1
+    return Result(shape, sequence.dtype)
+
+
+def _results(config: Config, shapes: Shapes) -> Results:
+    outputs = enumerate(config.passes.cell.outputs)
+    named = {f"output{i}": _result(sequence, shapes) for i, sequence in outputs}
+    return {"state": Result(shapes["x"].shape[1:], jnp.float32)} | named
+
+
+def _saved(config: Config, shapes: dict[str, Any]) -> Results:
+    forward, _ = config.passes.training(config.wrt)
+    columns = {
+        n: forward.stores[forward.twins.get(n, n)] for n in (*forward.stores, *forward.twins)
+    }
+    return {
+        n: _result(c.sequence, shapes) for n, c in columns.items() if not n.startswith("output")
+    }
+
+
+def _needs(cell: Cell, code: emit.Code) -> Attributes:
+    """What the planner must know."""
+    return {
+        "gates": max(cell.gates, 1),
+        "products": code.products,
+        "totals": code.totals,
+        "loads": code.loads,
+        "registers": code.registers,
+    }
+
+
+def fits(passes: Passes, names: tuple[str, ...], units: int) -> bool:
+    """Whether the card at hand, or else an H100, has a plan for every pass.
+
+    This also writes the passes' code, and so raises `Unfusable` if there can be none.
+    """
+    cell, programs = passes.cell, (passes.inference, *passes.training(names))
+    codes = [(emit.code_for(cell, p, i == 2), i == 2) for i, p in enumerate(programs)]
+    if extension.load_failure():
+        return True
+    kernels, here = extension.kernels(), "" if extension.local_capabilities() else "h100"
+    card = dict(overrides.current()).get("as_card") or here
+    return all(
+        kernels.scan_fits(card, units, cell.dtype.itemsize, backward, **_needs(cell, code))
+        for code, backward in codes
+    ) and all(len(p.loads) + len(p.stores) <= kernels.scan_most_arrays for p in programs)
+
+
+def _launch(
+    config: Config, launch: Launcher, program: Pass, backward: bool, state: Any, arrays: Arrays
+) -> tuple[jax.Array, Arrays]:
+    """From each chunk's first state `[B, heads, chunks, floats, H]` to its last, and the stores."""
+    cell, (_, heads, _, _, units) = config.passes.cell, state.shape
+    code, size = emit.code_for(cell, program, backward), cell.dtype.itemsize
+    matrices = [arrays[f"matrix{i}"] for i in range(len(cell.products))]
+    terms, gates = [], max(cell.gates, 1)
+    if code.products or code.totals:
+        terms = extension.kernels().rnn_workspace_terms(gates, units, heads, size, backward)
+    state, *stored = launch(
+        "scan",
+        [
+            arrays["clock"],
+            Shared(jnp.concatenate(matrices, 2) if code.products else None),
+            arrays.get("constants"),
+            state,
+            *(TimeMajor(arrays[name]) for name in program.loads),
+        ],
+        [
+            Result(state.shape[1:], jnp.float32),
+            *(TimeMajor(_result(c.sequence, arrays)) for c in program.stores.values()),
+        ],
+        {
+            "source": code.source,
+            "backward": backward,
+            "reverse": config.reverse != backward,
+            "exact": cell.exact,
+            **_needs(cell, code),
+        },
+        workspace=Workspace(
+            lambda rows: sum(each * jax.core.min_dim(rows, most) for each, most in terms),
+            least_bytes=heads * gates * units**2 * size,
+        ),
+    )
+    found = dict(zip(program.stores, stored, strict=True))
+    return state, found | {name: found[twin] for name, twin in program.twins.items()}
+
+
+def _run(
+    config: Config, launch: Launcher, program: Pass, backward: bool, state: Any, arrays: Arrays
+) -> tuple[jax.Array, Arrays]:
+    """The same for one state `[B, heads, floats, H]`. Any beyond the cell's own are sums."""
+    (batch, heads, floats, units), own = state.shape, len(config.passes.cell.state)
+    count = chunks.count(launch.instances * batch * heads * units, arrays["clock"].shape[1])
+    if count == 1 or not (mapping := chunks.mapping_pass(program, own)):
+        last, stored = _launch(config, launch, program, backward, state[:, :, None], arrays)
+        return last[:, :, 0], stored
+    identity = chunks.identity_map(own)[:, None]
+    identity = jnp.broadcast_to(identity, (batch, heads, count, len(identity), units))
+    maps, _ = _launch(config, launch, mapping, backward, identity, arrays)
+    clock = jnp.zeros((batch, count, 0), arrays["clock"].dtype)
+    _, composed = _launch(
+        dataclasses.replace(config, reverse=False),
+        launch,
+        chunks.composing_pass(own),
+        False,
+        state[:, :, None, :own],
+        {"x": state, "clock": clock, "maps": maps.swapaxes(1, 2)},
+    )
+    starts = numerics.pad_axis(composed["starts"].swapaxes(1, 2), 3, floats)
+    last, stored = _launch(config, launch, program, backward, starts, arrays)
+    return jnp.concatenate([last[:, :, -1, :own], last[:, :, :, own:].sum(2)], 2), stored
+
+
+def _forward(
+    config: Config, launch: Launcher, operands: Arrays, save: bool
+) -> tuple[Arrays, Arrays]:
+    program = config.passes.training(config.wrt)[0] if save else config.passes.inference
+    state, stored = _run(config, launch, program, False, operands["x"], operands)
+    outputs = {name: stored.pop(name) for name in list(stored) if name.startswith("output")}
+    return {"state": state} | outputs, stored
+
+
+def _backward(
+    config: Config, launch: Launcher, operands: Arrays, saved: Arrays, gradients: Arrays
+) -> Arrays:
+    cell, (_, program) = config.passes.cell, config.passes.training(config.wrt)
+    arrays = operands | saved | {f"d_{name}": d for name, d in gradients.items()}
+    state = gradients["state"]
+    if "constants" in config.wrt:
+        state = jnp.concatenate([state, jnp.zeros_like(operands["constants"])], 2)
+    state, stored = _run(config, launch, program, True, state, arrays)
+
+    batch, heads, count, units = operands["x"].shape
+    steps = operands["clock"].shape[1]
+    largest = batch * steps * heads * cell.gates * units**2
+    products = Products(cell.dtype, cell.exact, launch.devices > 1, steps, largest)
+
+    def gradient(name: str) -> jax.Array:
+        if name in ("x", "constants"):
+            return state[:, :, :count] if name == "x" else state[:, :, count:]
+        if (index := name.removeprefix("matrix")) != name:
+            # These lie time-major, and the product does not mind which axis comes first.
+            pair = saved[f"operand{index}"], stored[f"d_product{index}"]
+            flat = (jax.lax.collapse(array, 3).swapaxes(0, 1) for array in pair)
+            # Or XLA would merge this with the input's product, at the cost of copying both.
+            return own_buffers(products.weight_gradient(*own_buffers(list(flat)), cell.dtype))
+        if (found := stored.get(f"d_{name}")) is None:
+            return jnp.zeros_like(operands[name])
+        is_per_row = found.shape != operands[name].shape
+        return found.sum(4, jnp.float32, keepdims=True) if is_per_row else found
+
+    return {name: gradient(name) for name in config.wrt}
+
+
+scan_op = Op(
+    "scan",
+    shared=[f"matrix{i}" for i in range(lanes.MOST_GATES)],
+    results=_results,
+    reference=reference.scan,
+    forward=_forward,
+    backward=_backward,
+    saved=_saved,
+    for_gradients=lambda config, wrt: dataclasses.replace(config, wrt=wrt),
+    # `x` is only the first state.
+    instances_copy_x=False,
+)
