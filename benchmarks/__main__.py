@@ -21,7 +21,7 @@ os.environ["XLA_FLAGS"] = (
 
 import jax
 
-from benchmarks import convolution, ctc, model, recurrent, tables, timing
+from benchmarks import convolution, ctc, model, recurrent, scan, tables, timing
 from benchmarks.contenders import DTYPES, OURS, Contender, Data, release_torch_memory
 from benchmarks.measure import Trial
 
@@ -29,11 +29,13 @@ SUITES: dict[str, Sequence[Any]] = {
     "rnn": recurrent.MAIN,
     "rnn-options": recurrent.OPTIONS,
     "rnn-sizes": recurrent.SIZES,
+    "scan": scan.CASES,
+    "scan-lstm": scan.LSTMS,
     "ctc": ctc.CASES,
     "conv": convolution.CASES,
     "model": model.CASES,
 }
-PEERS = ("cudnn", "torch", "scan", "xla", "optax", "flax")
+PEERS = ("cudnn", "torch", "scan", "hoisted", "built-in", "xla", "optax", "flax")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -6,6 +6,9 @@ from typing import Any
 
 from benchmarks.contenders import OURS
 
+ASIDE = "hoisted"
+"""A contender that is shown beside the peers, as it runs another step than ours."""
+
 type Row = dict[str, Any]
 type Results = dict[str, dict[str, Any]]
 
@@ -27,7 +30,8 @@ class Match:
         peers = [
             row
             for row in rows
-            if row["library"] != OURS and "failure" not in row and row["mode"] == ours["mode"]
+            if row["library"] not in (OURS, ASIDE)
+            if "failure" not in row and row["mode"] == ours["mode"]
             if ours["dtype"] != "float32" or row["dtype"] == "float32"
         ]
         return cls(ours, sorted(peers, key=milliseconds))
