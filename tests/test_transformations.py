@@ -101,14 +101,39 @@ def test_hessian(case, primitives):
     agrees_with_xla(lambda i: jax.hessian(case.loss(i), 1), primitives, *case.arguments(batch=1))
 
 
-def test_jvp_with_xla(case):
+def test_forward_mode(case, primitives):
     weights, x, rows = case.arguments()
-    _, slope = jax.jit(lambda x: jax.jvp(lambda x: case.loss("xla")(weights, x, rows), (x,), (x,)))(
-        x
-    )
-    assert_close(slope, np.vdot(jax.jit(jax.grad(case.loss(None), 1))(weights, x, rows), x), 1e-4)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda x: case.loss(None)(weights, x, rows), (x,), (x,))
+
+    def build(implementation):
+        def run(weights, x):
+            def function(weights, x):
+                return case.call(weights, x, rows, implementation)
+
+            y, push = jax.linearize(function, weights, x)
+            along_x = jax.vmap(lambda x: jax.jvp(lambda x: function(weights, x), (x,), (x,)))
+            return (
+                (y, push(weights, x)),
+                jax.jacfwd(lambda s: function(weights, x * s[0] + s[1]))(jnp.ones(2)),
+                along_x(jnp.stack([x, -x])),
+            )
+
+        return run
+
+    agrees_with_xla(build, primitives, weights, x)
+    found = jax.jvp(lambda x: case.loss(primitives)(weights, x, rows), (x,), (x,))[1]
+    assert_close(found, np.vdot(jax.jit(jax.grad(case.loss("xla"), 1))(weights, x, rows), x), 1e-4)
+
+
+def test_derivatives_of_forward_mode(case, primitives):
+    weights, x, rows = case.arguments()
+
+    def build(implementation):
+        def slope(x):
+            return jax.jvp(lambda x: case.loss(implementation)(weights, x, rows), (x,), (x,))[1]
+
+        return lambda x: (jax.grad(slope)(x), jax.jvp(slope, (x,), (x,)))
+
+    agrees_with_xla(build, primitives, x)
 
 
 def test_x64_mode(case, primitives):

@@ -4,6 +4,7 @@ An op is three primitives. The outer one is what a user's trace sees, and alone 
 Its derivative is a `custom_vjp` over the forward primitive, which also saves activations, and the
 backward primitive. With the `custom_vjp` inside, `grad(vmap(f))` folds the batch before it is
 differentiated, and so builds one weight gradient rather than one per example.
+Forward mode takes its results from the kernels too, and its tangents from the reference.
 
 Saved activations are a cache that only the kernels read. The backward primitive also receives
 the op's operands, and its reference works from those alone. Higher derivatives go through the
@@ -20,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._core import checks, extension, layout, mapping, overrides
+from jax_seqops._core import checks, extension, layout, mapping, overrides, tangents
 from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.primitive import Call, Primitive, Results, Shapes
@@ -102,7 +103,7 @@ class Op:
     ) -> None:
         self._name, self._shared, self._reference = name, shared, reference
         self._forward, self._saved, self._self_adjoint = forward, saved, self_adjoint
-        self._too_small = too_small
+        self._too_small, self._for_gradients = too_small, for_gradients
         primitive = functools.partial(Primitive, shared=shared, instances_copy_x=instances_copy_x)
         self._outer: Primitive = primitive(
             name,
@@ -140,17 +141,11 @@ class Op:
             self._backward_p.differentiate_as(
                 lambda call, varied, fixed: self._backward_p.reference(call, varied | fixed)
             )
-        with_vjp = jax.custom_vjp(
+        self._with_vjp = jax.custom_vjp(
             lambda call, varied, fixed: self._outer(call, varied | fixed), nondiff_argnums=(0,)
         )
-        with_vjp.defvjp(self._vjp_forward, self._vjp_backward)
-
-        def differentiable(call: Call, varied: Arrays, fixed: Arrays) -> Arrays:
-            config = for_gradients(call.config, tuple(varied))
-            call = dataclasses.replace(call, config=config, wrt=tuple(varied))
-            return with_vjp(call, varied, fixed)
-
-        self._outer.differentiate_as(differentiable)
+        self._with_vjp.defvjp(self._vjp_forward, self._vjp_backward)
+        self._outer.differentiate_by(self._jvp)
 
     def __call__(
         self,
@@ -178,6 +173,27 @@ class Op:
         plain = implementation == "xla" or no_kernel_for or arrays["x"].size == 0
         with jax.named_scope(self._name):
             return (self._outer.reference if plain else self._outer)(call, arrays)
+
+    def _jvp(
+        self, call: Call, varied: Arrays, fixed: Arrays, moving: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        def push(operands: tuple[Arrays, Arrays], moving: Arrays) -> Arrays:
+            varied, fixed = operands
+            if self._self_adjoint:
+                return self._outer(call, moving | fixed)
+            return jax.jvp(lambda v: self._outer.reference(call, v | fixed), (varied,), (moving,))[
+                1
+            ]
+
+        config = self._for_gradients(call.config, tuple(varied))
+        trained = dataclasses.replace(call, config=config, wrt=tuple(varied))
+        return tangents.jvp(
+            lambda varied: self._with_vjp(trained, varied, fixed),
+            varied,
+            moving,
+            push,
+            ({} if self._self_adjoint else varied, fixed),
+        )
 
     def _vjp_forward(self, call: Call, varied: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
         operands = varied | fixed

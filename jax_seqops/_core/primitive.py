@@ -106,9 +106,19 @@ class Primitive:
         return self._run(lambda arrays, instances: self._reference(call, arrays), call, arrays, 1)
 
     def differentiate_as(self, function: Callable[[Call, Arrays, Arrays], Arrays]) -> None:
-        """Makes the primitive's derivative that of `function(call, varied, fixed)`.
+        """Makes the primitive's derivative that of `function(call, varied, fixed)`."""
+        self.differentiate_by(
+            lambda call, varied, fixed, tangents: jax.jvp(
+                lambda varied: function(call, varied, fixed), (varied,), (tangents,)
+            )
+        )
 
-        `function` gives a result no derivative by leaving it out, or by leaving out them all.
+    def differentiate_by(
+        self, jvp: Callable[[Call, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+    ) -> None:
+        """`jvp(call, varied, fixed, tangents)` gives the results, and their tangents.
+
+        It gives a result no derivative by leaving it out, or by leaving out them all.
         """
 
         def rule(primals: Any, tangents: Any, *, names: Any, call: Call) -> tuple[Any, Any]:
@@ -120,7 +130,7 @@ class Primitive:
             }
             fixed = {name: x for name, x in arrays.items() if name not in moving}
             varied = {name: arrays[name] for name in moving}
-            outputs, derivatives = jax.jvp(lambda v: function(call, v, fixed), (varied,), (moving,))
+            outputs, derivatives = jvp(call, varied, fixed, moving)
             order = self._signature(call, arrays).results
             if len(outputs) < len(order):
                 outputs = self(call, arrays)
