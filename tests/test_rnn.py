@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from rnn_cases import CELLS, check_layer, random_masks, random_state, run, weights
+from rnn_cases import CELLS, check_layer, random_masks, random_state, run, weights, with_nan_padding
 from support import (
     FORMATS,
     assert_close,
     assert_equal,
     cast,
+    check_against_float64,
     check_finite_differences,
     handlers_in,
     lowered_for_cuda,
@@ -74,16 +75,27 @@ def test_projection_in_16_bits(primitives, format):
 
 
 @pytest.mark.parametrize("variant", ["peephole", "reset_after"])
-def test_variants_without_a_kernel(variant):
+def test_variants_with_a_generated_cell(implementation, variant):
+    options = {"bidirectional": True, "reset_after": variant != "reset_after"}
+    params = weights("lstm" if variant == "peephole" else "gru", 4, 6, **options)
     if variant == "peephole":
-        params = tuple(
-            dataclasses.replace(w, peephole=normal(3, 1, 3, 6)) for w in weights("lstm", 4, 6)
-        )
-    else:
-        params = weights("gru", 4, 6, reset_after=False)
-    x = normal(1, 3, 5, 4)
+        params = (dataclasses.replace(params[0], peephole=normal(3, 2, 3, 6)),)
+    x, masks = normal(1, 3, 5, 4), random_masks(3, 5)
+
+    def layer(params, x, implementation):
+        return run(params, x, precision="highest", implementation=implementation, **masks)
+
+    args = params, with_nan_padding(x, masks["lengths"])
+    found, _ = check_against_float64(layer, args, implementation, "highest")
+    assert_close(found, oracle.recurrent(params, x, **masks), 1e-5)
+    assert handlers_in(lowered_for_cuda(lambda *a: layer(*a, None), *args)) == ["scan"] * 2
+
+
+def test_peepholes_with_a_projection_have_no_kernel():
+    (layer,), x = weights("lstm", 4, 6, proj_size=3), normal(1, 3, 5, 4)
+    params = (dataclasses.replace(layer, peephole=normal(3, 1, 3, 6)),)
     assert_close(run(params, x, precision="highest"), oracle.recurrent(params, x), 1e-5)
-    with pytest.raises(ValueError, match=f"no kernel for.*{variant}"):
+    with pytest.raises(ValueError, match="no kernel for LSTM peepholes with a projection"):
         run(params, x, implementation="cuda")
 
 

@@ -5,6 +5,8 @@ Shapes: `x [B, T, I]`, `y [B, T, D, H]`, states `[B, D, H]` in the sum dtype, an
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +90,7 @@ def _direction(
     padding: jax.Array | None,
     cuts: jax.Array | None,
     backwards: bool,
+    scan: Callable[..., Any],
 ) -> tuple[jax.Array, Arrays]:
     """Scans time-major gate `inputs`. A cut at step t lies between t-1 and t."""
     zeros = jax.tree.map(jnp.zeros_like, state)
@@ -100,12 +103,14 @@ def _direction(
         y = _where(padded, zeros, state)["h"]
         return (_where(cut, zeros, state) if backwards else state), y
 
-    state, y = lax.scan(step, state, (inputs, padding, cuts), reverse=backwards)
+    state, y = scan(step, state, (inputs, padding, cuts), reverse=backwards)
     return y, state
 
 
 def layer(
     config: Config,
+    scan: Callable[..., Any] = lax.scan,
+    /,
     *,
     x: jax.Array,
     h0: jax.Array | None = None,
@@ -147,7 +152,7 @@ def layer(
             is_first = jnp.arange(steps, dtype=jnp.int32)[:, None] == (last if backwards else 0)
             inputs += jnp.where(is_first[..., None], first_input[None, :, d], 0)
         state = {name: value[:, d] for name, value in start.items()}
-        y, state = _direction(config, w, inputs, state, padding, cuts, backwards)
+        y, state = _direction(config, w, inputs, state, padding, cuts, backwards, scan)
         runs.append((y.swapaxes(0, 1).astype(dtype), state))
     final = {name: jnp.stack([state[name] for _, state in runs], axis=1) for name in start}
     return {"y": jnp.stack([y for y, _ in runs], axis=2), **final}

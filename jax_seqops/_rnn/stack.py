@@ -1,6 +1,7 @@
 """Checks the arguments of `lstm`, `gru` and `rnn`, and runs their layers in turn."""
 
 import dataclasses
+import functools
 import numbers
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._core import checks, numerics
+from jax_seqops._core import checks, layout, numerics
 from jax_seqops._core.layout import Arrays
 from jax_seqops._dropout.api import check_key, check_rate, dropout
+from jax_seqops._rnn import reference
 from jax_seqops._rnn.barriers import own_buffers, own_operands
 from jax_seqops._rnn.primitives import layer_op
 from jax_seqops._rnn.projection import projected_layer
@@ -23,6 +25,7 @@ from jax_seqops._rnn.weights import (
     check_params,
     state_shapes,
 )
+from jax_seqops._scan.api import quiet_scan
 
 
 def _check_state(params: Params, state: Any, batch: tuple[int, ...]) -> Arrays:
@@ -60,13 +63,18 @@ def _run_layer(
     )
     inputs |= {field: getattr(layer, field) for field in ARRAY_FIELDS}
     operands = {name: value for name, value in inputs.items() if value is not None}
-    missing = None
-    if layer.peephole is not None:
-        missing = "LSTM peepholes"
-    elif not layer.reset_after:
-        missing = "reset_after=False"
-    x = operands["x"]
-    plain = missing or implementation == "xla" or x.size == 0 or x.dtype == jnp.float64
+    x, missing = operands["x"], None
+    plain = implementation == "xla" or x.size == 0 or x.dtype == jnp.float64
+    if not plain and (layer.peephole is not None or not layer.reset_after):
+        # No cell is written for these, so one is generated from their reference.
+        if layer.w_proj is not None:
+            missing = "LSTM peepholes with a projection"
+        elif layout.is_explicitly_sharded(operands.values()):
+            missing = "LSTM peepholes or reset_after=False on an explicit mesh"
+        else:
+            scan = functools.partial(quiet_scan, implementation=implementation)
+            return reference.layer(config, scan, **own_operands(operands))
+        plain = True
     if implementation != "xla" and (plain or x.shape[1] == 1 or layer.w_proj is not None):
         operands = own_operands(operands)
     if layer.w_proj is not None and not plain:

@@ -42,6 +42,29 @@ class _Problem:
         jaxpr = jax.make_jaxpr(self._f)(self.carry(), first)
         return fusion.fuse(jaxpr, len(jax.tree.leaves(self._init)), self.steps)
 
+    def run(self, fused: fusion.Fusion, reverse: bool, how: checks.Implementation) -> Any:
+        found = fused(jax.tree.leaves(self.carry()), jax.tree.leaves(self.xs), reverse, how)
+        return jax.tree.structure(self.types).unflatten(jax.tree.leaves(found))
+
+
+def _scan(
+    f: Any, init: Any, xs: Any, options: tuple[Any, Any, Any], implementation: checks.Implementation
+) -> tuple[Any, str]:
+    """The results, and why the step was not fused if it should have been."""
+    checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+    reason = ""
+    if implementation != "xla":
+        problem = _Problem(f, init, xs, *options)
+        # A single step would not repay loading the weights on chip.
+        if not problem.is_empty() and (implementation or problem.steps != 1):
+            try:
+                return problem.run(problem.fuse(), bool(options[1]), implementation), ""
+            except Unfusable as error:
+                reason = str(error)
+    if reason and implementation:
+        raise ValueError(f'implementation="cuda" cannot fuse this step: {reason}')
+    return lax.scan(f, init, xs, *options), reason
+
 
 def scan[Carry, X, Y](
     f: Callable[[Carry, X], tuple[Carry, Y]],
@@ -68,22 +91,17 @@ def scan[Carry, X, Y](
     Returns:
       The last carry, and each step's `y`, stacked along a new first axis.
     """
-    checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-    if implementation != "xla":
-        problem = _Problem(f, init, xs, length, reverse, unroll)
-        # A single step would not repay loading the weights on chip.
-        if not problem.is_empty() and (implementation or problem.steps != 1):
-            try:
-                leaves = map(jax.tree.leaves, (problem.carry(), problem.xs))
-                found = problem.fuse()(*leaves, bool(reverse), implementation)
-                return jax.tree.structure(problem.types).unflatten(jax.tree.leaves(found))
-            except Unfusable as reason:
-                if implementation:
-                    raise ValueError(f'implementation="cuda" cannot fuse: {reason}') from None
-                if extension.local_capabilities():
-                    message = f"Running slow lax.scan: {reason}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return lax.scan(f, init, xs, length, reverse, unroll)
+    results, reason = _scan(f, init, xs, (length, reverse, unroll), implementation)
+    if reason and extension.local_capabilities():
+        warnings.warn(f"Running slow lax.scan: {reason}", RuntimeWarning, stacklevel=2)
+    return results
+
+
+def quiet_scan(
+    f: Any, init: Any, xs: Any, *, reverse: bool, implementation: checks.Implementation
+) -> Any:
+    """For our own steps, where the user could do nothing about a warning."""
+    return _scan(f, init, xs, (None, reverse, 1), implementation)[0]
 
 
 def explain_scan(
@@ -94,6 +112,8 @@ def explain_scan(
     if problem.is_empty():
         return "Not fused: the scan has an empty array."
     try:
-        return fusion.summary(problem.fuse())
+        fused = problem.fuse()
+        jax.eval_shape(lambda: problem.run(fused, False, None))
+        return fusion.summary(fused)
     except Unfusable as reason:
         return f"Not fused: {reason}."
