@@ -1,12 +1,13 @@
 """Flax Linen modules. They need the `flax` extra."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.core import FrozenDict
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -24,8 +25,9 @@ from jax_seqops._rnn.weights import (
     check_params,
     layer_shapes,
 )
+from jax_seqops._scan import flax_rnn
 
-__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "to_variables"]
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "Scan", "to_variables"]
 
 
 def _arrays(layer: RNNWeights) -> dict[str, jax.Array]:
@@ -269,3 +271,50 @@ class Dropout(linen.Module):
             broadcast_dims=self.broadcast_dims,
             implementation=self.implementation,
         )
+
+
+class Scan(linen.Module):
+    """Stands in for `flax.linen.RNN(cell)`, with its parameters, and runs it through `so.scan`.
+
+    The cell may read any variable, and change none. It gets the random streams that `split_rngs`
+    names: with a key for each step if the name maps to `True`, and else with one for all.
+    """
+
+    cell: Any
+    time_major: bool = False
+    return_carry: bool = False
+    reverse: bool = False
+    keep_order: bool = False
+    unroll: int = 1
+    split_rngs: Mapping[str, bool] = FrozenDict()
+    implementation: checks.Implementation = None
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        initial_carry: Any = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: checks.Integers | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+    ) -> Any:
+        """Returns the outputs, or with `return_carry` the last carry and the outputs."""
+        call = flax_rnn.Call.of(self, inputs, return_carry, time_major, reverse, keep_order)
+        if initial_carry is None:
+            key = jax.random.key(0) if init_key is None else init_key
+            initial_carry = self.cell.initialize_carry(key, call.step_shape)
+        if self.is_initializing():
+            self.cell(initial_carry, jnp.zeros(call.step_shape, inputs.dtype))
+        cell, variables = self.cell.unbind()
+        keys = {name: self.make_rng(name) for name in self.split_rngs if self.has_rng(name)}
+        own = {
+            n: jax.random.split(key, call.steps) for n, key in keys.items() if self.split_rngs[n]
+        }
+
+        def step(carry: Any, x: jax.Array, step_keys: dict[str, jax.Array]) -> Any:
+            return cell.apply(variables, carry, x, rngs=keys | step_keys)
+
+        return call.run(step, initial_carry, own, seq_lengths)

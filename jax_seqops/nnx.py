@@ -24,8 +24,9 @@ from jax_seqops._rnn.weights import (
     RNNWeights,
     check_params,
 )
+from jax_seqops._scan import flax_rnn
 
-__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout"]
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "Scan"]
 
 type _Rngs = nnx.Rngs | nnx.RngStream | jax.Array | None
 
@@ -302,3 +303,78 @@ class Dropout(_Random):
             broadcast_dims=self.broadcast_dims,
             implementation=self.implementation,
         )
+
+
+class Scan(nnx.Module):
+    """Stands in for `flax.nnx.RNN(cell)`, and runs the cell through `so.scan`.
+
+    The cell may draw random numbers, but must change no other variable. Each step gets keys of its
+    own, except from the streams that the filter `broadcast_rngs` picks, which give every step the
+    same.
+    """
+
+    def __init__(
+        self,
+        cell: Any,
+        *,
+        time_major: bool = False,
+        return_carry: bool = False,
+        reverse: bool = False,
+        keep_order: bool = False,
+        unroll: int = 1,
+        broadcast_rngs: Any = None,
+        rngs: nnx.Rngs | nnx.RngStream | bool = True,
+        implementation: checks.Implementation = None,
+    ) -> None:
+        self.cell, self.time_major, self.return_carry = cell, time_major, return_carry
+        self.reverse, self.keep_order, self.unroll = reverse, keep_order, unroll
+        self.broadcast_rngs, self.implementation = broadcast_rngs, implementation
+        # For the first carry, and kept as Flax keeps it, so that either loads the other's state.
+        if isinstance(rngs, nnx.Rngs):
+            rngs = rngs.carry.fork()
+        self.rngs = nnx.data(nnx.RngStream(0, tag="carry") if rngs is True else rngs or None)
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        initial_carry: Any = None,
+        seq_lengths: checks.Integers | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+    ) -> Any:
+        """Returns the outputs, or with `return_carry` the last carry and the outputs."""
+        call = flax_rnn.Call.of(self, inputs, return_carry, time_major, reverse, keep_order)
+        if initial_carry is None:
+            rngs = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs
+            initial_carry = self.cell.initialize_carry(call.step_shape, rngs or self.rngs)
+        keys = {}
+        for path, stream in nnx.iter_graph(self.cell):
+            if isinstance(stream, nnx.RngStream):
+                is_shared = nnx.filterlib.to_predicate(self.broadcast_rngs)(
+                    (*path, "key"), stream.key
+                )
+                keys[path] = stream(), is_shared
+        own = [
+            None if shared else jax.random.split(key, call.steps) for key, shared in keys.values()
+        ]
+        structure, state = nnx.split(self.cell)
+
+        def step(carry: Any, x: jax.Array, step_keys: list[jax.Array | None]) -> Any:
+            cell = nnx.merge(structure, state, copy=True)
+            nodes = dict(nnx.iter_graph(cell))
+            for (path, (key, _)), step_key in zip(keys.items(), step_keys, strict=True):
+                nodes[path].key.set_value(key if step_key is None else step_key)
+            before = jax.tree.leaves(nnx.state(cell, nnx.Not(nnx.RngState)))
+            results = cell(carry, x)
+            after = jax.tree.leaves(nnx.state(cell, nnx.Not(nnx.RngState)))
+            if list(map(id, before)) != list(map(id, after)):
+                raise ValueError(
+                    "the cell changed one of its variables; expected that in its carry"
+                )
+            return results
+
+        return call.run(step, initial_carry, own, seq_lengths)
