@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import processes
 from rnn_cases import weights
+from scan_cases import CELLS, arrays
 
 import jax_seqops as so
 from jax_seqops._core import extension
@@ -65,6 +66,15 @@ def recurrent(cell, batch, hidden, dtype=jnp.bfloat16, steps=2, **options):
         return getattr(so, params[0].cell)(params, x, implementation="cuda", **options)[0]
 
     return layer, weights(cell, 8, hidden), array(batch, steps, 8, dtype=dtype)
+
+
+def generated(name, batch, units, dtype=jnp.bfloat16, steps=2):
+    parameters, init, xs, step = CELLS[name](arrays(dtype), steps, batch, units)
+
+    def scan(parameters):
+        return so.scan(functools.partial(step, parameters), init, xs, implementation="cuda")[1]
+
+    return scan, parameters
 
 
 def convolution(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from rnn_cases import weights
 from support import normal
@@ -30,7 +31,7 @@ class Case:
         return lambda weights, x, rows: self.call(weights, x, rows, implementation)
 
     def loss(self, implementation):
-        return lambda *args: jax.numpy.sin(self.call(*args, implementation)).sum()
+        return lambda *args: jnp.sin(self.call(*args, implementation)).sum()
 
 
 def _recurrent(params, x, lengths, implementation):
@@ -50,12 +51,25 @@ def _convolution(groups):
 
 
 def _ctc(scale, x, lengths, implementation):
-    labels = jax.numpy.stack([lengths, lengths - 1], axis=-1)
+    labels = jnp.stack([lengths, lengths - 1], axis=-1)
     return so.ctc_loss(x * scale, labels, lengths, implementation=implementation)
 
 
 def _dropout(scale, x, lengths, implementation):
     return so.dropout(x * scale, 0.4, jax.random.key(0), implementation=implementation)
+
+
+def _scan(weights, x, lengths, implementation):
+    matrix, gain = weights
+
+    def step(h, at):
+        gate, candidate = jnp.split(jnp.matmul(h, matrix, precision="highest"), 2, -1)
+        candidate += at[0] * gain.reshape(*[1] * (h.ndim - 1), -1)
+        new = jax.nn.sigmoid(gate) * jnp.tanh(candidate - candidate.mean(-1, keepdims=True))
+        return (jnp.where((at[1] < lengths)[..., None], new, h),) * 2
+
+    xs = jnp.moveaxis(x, -2, 0), np.arange(6, dtype=np.int32).astype(lengths.dtype)
+    return jnp.moveaxis(so.scan(step, x[..., 0, :], xs, implementation=implementation)[1], 0, -2)
 
 
 def _scale(seed):
@@ -68,6 +82,7 @@ CASES = {
     "gru": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed), _RNN),
     "conv": Case(*_convolution(1), ("conv_dense", "conv_dense", "conv_dense_weights")),
     "depthwise": Case(*_convolution(8), ("conv_depthwise", "conv_depthwise_weights")),
+    "scan": Case(_scan, lambda s: (normal(s, 8, 16, scale=0.3), normal(s + 9, 8)), ("scan",) * 2),
     "ctc": Case(_ctc, _scale, ("ctc_backward", "ctc_forward")),
     "dropout": Case(_dropout, _scale, ("dropout", "dropout")),
 }

@@ -17,6 +17,7 @@ import memory_cases
 import numpy as np
 import oracle
 from rnn_cases import CELLS, check_layer, with_nan_padding
+from scan_cases import check_random_step
 from support import (
     FORMATS,
     assert_close,
@@ -201,11 +202,13 @@ def memory(draw, implementation, large):
 
 
 OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout, memory]
+# Seeds from this one on make random steps for `so.scan`.
+FIRST_STEP = 1_000_000
 
 
 def run_case(seed, implementation="cuda", large=True):
     """Returns a line for the log."""
-    draw, op = Draw(seed), OPS[seed % len(OPS)]
+    draw, op = Draw(seed), OPS[seed % len(OPS)] if seed < FIRST_STEP else check_random_step
     # Hopper can run the other cards' code.
     others = ["a100", "l4", "b200", "rtx5090"] * (extension.local_capabilities() == {"9.0"})
     draw.made["card"] = card = [*[""] * 9, *others][seed % (9 + len(others))]
@@ -219,7 +222,8 @@ def run_case(seed, implementation="cuda", large=True):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--cases", type=int, default=1000, help="of the built-in ops")
+    parser.add_argument("--steps", type=int, default=1000, help="random steps for so.scan")
     parser.add_argument("--log", type=pathlib.Path, default=pathlib.Path("build/stress.log"))
     parser.add_argument("--workers", type=int, default=min(os.cpu_count(), 16))
     arguments = parser.parse_args()
@@ -229,14 +233,15 @@ def main():
     with arguments.log.open("a+", buffering=1) as log:
         log.seek(0)
         passed = {int(line.split()[0]) for line in log if line.split()[1:2] == ["passed"]}
-        seeds, failures = [seed for seed in range(arguments.cases) if seed not in passed], 0
+        wanted = [*range(arguments.cases), *range(FIRST_STEP, FIRST_STEP + arguments.steps)]
+        seeds, failures = [seed for seed in wanted if seed not in passed], 0
         with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
             for line in pool.map(run_case, seeds):
                 print(line, file=log)
                 if " FAILED " in line:
                     failures += 1
                     print(line, flush=True)
-    print(f"{arguments.cases - failures} of {arguments.cases} cases passed")
+    print(f"{len(wanted) - failures} of {len(wanted)} cases passed")
     raise SystemExit(failures > 0)
 
 

@@ -15,6 +15,7 @@ from kernel_lists import (
     convolution,
     ctc,
     dropout,
+    generated,
     kernels_of,
     recurrent,
     register_on_cpu,
@@ -35,6 +36,8 @@ def every_kind(card):
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
         recurrent("lstm", 64, 1024),
         recurrent("rnn", 200, 6000),
+        generated("norm_gru", 16, 256),
+        generated("min_gru", 4, 64, jnp.float32),
         convolution(3, 64, 64, activation="gelu"),
         convolution(3, 32, 128, dtype=jnp.float32, resets=True),
         convolution(10, 1, 64, **HIGHEST),
@@ -77,6 +80,7 @@ def test_every_kind_of_kernel_compiles(card, major):
         # setmaxnreg would wait for ever for registers that the block was never given.
         at_launch = {
             "persistent_recurrence": 128,
+            "persistent_scan": 128,
             "streamed_recurrence": 168,
             "toeplitz_gradients": 128,
         }
@@ -89,6 +93,7 @@ def test_every_kind_of_kernel_compiles(card, major):
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
     "large gru": functools.partial(recurrent, "gru", 8, 800),
+    "generated": functools.partial(generated, "norm_gru", 4, 64),
     "narrow dense": functools.partial(convolution, 3, 32, 32),
     "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),
     "few channels": functools.partial(convolution, 10, 1, 16, stride=5),

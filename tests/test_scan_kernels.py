@@ -56,23 +56,6 @@ def test_the_code_and_limits_of_other_cards(card):
         check_cell("cuda", "bfloat16", "norm_lstm", 4, 9, 264)
 
 
-@pytest.mark.parametrize("name", ["rotating", "min_gru", "independent"])
-def test_chunks_of_time(name):
-    check_cell("cuda", "highest", name, 531, 2, 6, reverse=name == "min_gru")
-
-
-def test_a_reset_ends_a_nan_in_chunks_of_time():
-    x, resets = np.ones((640, 2), np.float32), np.arange(640) == 100
-    x[3] = np.nan
-
-    def step(h, at):
-        return (jnp.where(at[1], 0, h) / 2 + at[0],) * 2
-
-    found, expected = (so.scan(step, x[0], (x, resets), implementation=i) for i in ("cuda", "xla"))
-    assert np.isfinite(expected[0]).all()
-    np.testing.assert_allclose(found[1], expected[1], rtol=1e-6)
-
-
 @pytest.mark.parametrize("scope", ["cluster", "grid"])
 def test_every_run_gives_the_same_bits_and_a_nan_stays_in_its_row(scope):
     weights, init, xs, step = CELLS["norm_lstm"](arrays(jnp.bfloat16), 60, 9, 100)

@@ -23,9 +23,10 @@ namespace handling {
 namespace {
 
 void require_one_float_dtype(std::span<const BufferInfo> buffers) {
+  const auto first = std::ranges::find(buffers, true, &BufferInfo::is_any_float);
   for (const BufferInfo& info : buffers) {
     if (info.is_any_float && info.buffer->element_count() &&
-        info.buffer->element_type() != buffers[0].buffer->element_type())
+        info.buffer->element_type() != first->buffer->element_type())
       throw std::runtime_error("the data and weights of a call differ in dtype");
   }
 }

@@ -7,15 +7,16 @@ namespace seqops::scan {
 namespace {
 
 // `clock` is [rows][T][0], in the dtype of the products. The last of the results is the workspace.
-void run(const Call& call, In<AnyFloat> clock, In<AnyFloat> matrices, In<float> constants,
-         In<float> first_state, MoreOperands loads, Out<float> last_state, MoreResults stores) {
+void run(const Call& call, In<float> first_state, In<AnyFloat> clock, In<AnyFloat> matrices,
+         In<float> constants, MoreOperands loads, Out<float> last_state, MoreResults stores) {
   const auto integer = [&](const char* name) { return int(call.integer(name)); };
   Problem p{call.text("source"),
             {integer("products"), integer("totals"), integer("loads"), integer("registers")}};
   rnn::Problem& layers = p.layers;
   layers.gates = layers.biases = integer("gates");
   layers.format = clock.format(call.integer("exact")), layers.backward = call.integer("backward");
-  layers.instances = clock.instances(), layers.rows = clock.rows(), layers.steps = clock.size(1);
+  layers.instances = first_state.instances(), layers.rows = first_state.rows(),
+  layers.steps = clock.size(1);
   layers.directions = first_state.size(1), layers.units = first_state.size(4);
   layers.weights = matrices.data();
 
@@ -28,7 +29,7 @@ void run(const Call& call, In<AnyFloat> clock, In<AnyFloat> matrices, In<float> 
   p.arrays = {layers.steps,
               int(first_state.size(2)),
               bool(call.integer("reverse")),
-              clock.instances() * clock.rows(),
+              first_state.instances() * first_state.rows(),
               0,
               constants.data(),
               first_state.data(),

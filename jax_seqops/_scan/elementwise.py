@@ -23,7 +23,9 @@ FUNCTIONS = frozenset(
     or pow rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
 )
 """The primitives that `cpp/scan/kernels/functions.cuh` has, under the same names."""
-IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "pvary", "sharding_constraint"})
+IDENTITIES = frozenset(
+    {"copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"}
+)
 """These return their operands."""
 _OTHERS = {"add_any", "complex", "conj", "convert_element_type", "imag", "real", "stop_gradient"}
 _DTYPES = ("float32", "bfloat16", "float16", "complex64", "int32", "bool")

@@ -19,6 +19,7 @@ _ALWAYS, _PREPARED = -2, -1
 _TOTALS_AT_ONCE = 4
 _TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
 _STORED_TYPES = {"bfloat16": "kBfloat16", "float16": "kFloat16", "float32": "kFloat32"}
+_NO_EFFECT_ON_SCALARS = ("broadcast_in_dim", "reduce_sum", "reshape", "stop_gradient")
 _RESERVED = ("and", "or", "not", "xor")
 
 
@@ -51,7 +52,7 @@ def _type(atom: Atom) -> str:
 
 def _expression(eqn: Eqn, operands: list[str]) -> str:
     name = "add" if eqn.primitive.name == "add_any" else eqn.primitive.name
-    if name in ("stop_gradient", "broadcast_in_dim") or name in elementwise.IDENTITIES:
+    if name in _NO_EFFECT_ON_SCALARS or name in elementwise.IDENTITIES:
         return operands[0]
     if name == "convert_element_type":
         name = f"to_{_type(eqn.outvars[0])}"

@@ -99,10 +99,9 @@ class Fusion:
 
         inputs = zip(loop.inputs, outside.compute(loop.inputs), cell.inputs, strict=True)
         found = primitives.scan_op(
-            Config(self.passes, reverse),
+            Config(self.passes, steps, reverse),
             implementation,
             x=stacked(step.carry, carry),
-            clock=jnp.zeros((axes.size_of(grid.rows), steps, 0), cell.dtype),
             constants=stacked(loop.constants, outside.compute(loop.constants)),
             **{
                 f"input{i}": arrange.to_kernel(x, self._axes[var], grid, steps, sequence.per_unit)
@@ -141,7 +140,7 @@ def summary(fusion: Fusion) -> str:
         return f"{count} {noun}{'s' * (count != 1)}"
 
     def listed(eqns: Sequence[Any]) -> str:
-        names = [eqn.params.get("name", eqn.primitive.name) for eqn in eqns]
+        names = list(map(graph.name_of, eqns))
         return ", ".join(f"{names.count(n)} {n}" for n in dict.fromkeys(names)) or "nothing"
 
     before = graph.needed_for(loop.inputs, step.eqns)

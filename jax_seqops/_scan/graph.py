@@ -25,10 +25,15 @@ class Unfusable(Exception):
         super().__init__(f"{describe(eqn)} {reason}" if eqn else reason)
 
 
+def name_of(eqn: Eqn) -> str:
+    if eqn.primitive.name in CUSTOM_CALLS:
+        return eqn.params["call_jaxpr"].debug_info.func_name
+    return eqn.primitive.name
+
+
 def describe(eqn: Eqn) -> str:
     """Names the operation and the user's line."""
-    name = eqn.params["name"] if eqn.primitive.name in CUSTOM_CALLS else eqn.primitive.name
-    line = source_info_util.summarize(eqn.source_info)
+    name, line = name_of(eqn), source_info_util.summarize(eqn.source_info)
     return f"`{name}` at {line}" if line else f"`{name}`"
 
 

@@ -19,15 +19,15 @@ from jax_seqops._scan.passes import Pass, Passes
 from jax_seqops._scan.reference import Config
 
 
-def _result(sequence: Sequence, shapes: dict[str, Any]) -> Result:
-    _, heads, _, units = shapes["x"].shape
-    shape = shapes["clock"].shape[1], heads, sequence.lanes, units if sequence.per_unit else 1
+def _result(config: Config, sequence: Sequence, state: Any) -> Result:
+    _, heads, *_, units = state.shape
+    shape = config.steps, heads, sequence.lanes, units if sequence.per_unit else 1
     return Result(shape, sequence.dtype)
 
 
 def _results(config: Config, shapes: Shapes) -> Results:
     outputs = enumerate(config.passes.cell.outputs)
-    named = {f"output{i}": _result(sequence, shapes) for i, sequence in outputs}
+    named = {f"output{i}": _result(config, sequence, shapes["x"]) for i, sequence in outputs}
     return {"state": Result(shapes["x"].shape[1:], jnp.float32)} | named
 
 
@@ -37,7 +37,9 @@ def _saved(config: Config, shapes: dict[str, Any]) -> Results:
         n: forward.stores[forward.twins.get(n, n)] for n in (*forward.stores, *forward.twins)
     }
     return {
-        n: _result(c.sequence, shapes) for n, c in columns.items() if not n.startswith("output")
+        n: _result(config, c.sequence, shapes["x"])
+        for n, c in columns.items()
+        if not n.startswith("output")
     }
 
 
@@ -73,7 +75,7 @@ def _launch(
     config: Config, launch: Launcher, program: Pass, backward: bool, state: Any, arrays: Arrays
 ) -> tuple[jax.Array, Arrays]:
     """From each chunk's first state `[B, heads, chunks, floats, H]` to its last, and the stores."""
-    cell, (_, heads, _, _, units) = config.passes.cell, state.shape
+    cell, (batch, heads, _, _, units) = config.passes.cell, state.shape
     code, size = emit.code_for(cell, program, backward), cell.dtype.itemsize
     matrices = [arrays[f"matrix{i}"] for i in range(len(cell.products))]
     terms, gates = [], max(cell.gates, 1)
@@ -82,15 +84,15 @@ def _launch(
     state, *stored = launch(
         "scan",
         [
-            arrays["clock"],
+            state,
+            jnp.zeros((batch, config.steps, 0), cell.dtype),  # T may be symbolic
             Shared(jnp.concatenate(matrices, 2) if code.products else None),
             arrays.get("constants"),
-            state,
             *(TimeMajor(arrays[name]) for name in program.loads),
         ],
         [
             Result(state.shape[1:], jnp.float32),
-            *(TimeMajor(_result(c.sequence, arrays)) for c in program.stores.values()),
+            *(TimeMajor(_result(config, c.sequence, state)) for c in program.stores.values()),
         ],
         {
             "source": code.source,
@@ -113,21 +115,20 @@ def _run(
 ) -> tuple[jax.Array, Arrays]:
     """The same for one state `[B, heads, floats, H]`. Any beyond the cell's own are sums."""
     (batch, heads, floats, units), own = state.shape, len(config.passes.cell.state)
-    count = chunks.count(launch.instances * batch * heads * units, arrays["clock"].shape[1])
+    count = chunks.count(launch.instances * batch * heads * units, config.steps)
     if count == 1 or not (mapping := chunks.mapping_pass(program, own)):
         last, stored = _launch(config, launch, program, backward, state[:, :, None], arrays)
         return last[:, :, 0], stored
     identity = chunks.identity_map(own)[:, None]
     identity = jnp.broadcast_to(identity, (batch, heads, count, len(identity), units))
     maps, _ = _launch(config, launch, mapping, backward, identity, arrays)
-    clock = jnp.zeros((batch, count, 0), arrays["clock"].dtype)
     _, composed = _launch(
-        dataclasses.replace(config, reverse=False),
+        dataclasses.replace(config, steps=count, reverse=False),
         launch,
         chunks.composing_pass(own),
         False,
         state[:, :, None, :own],
-        {"x": state, "clock": clock, "maps": maps.swapaxes(1, 2)},
+        {"maps": maps.swapaxes(1, 2)},
     )
     starts = numerics.pad_axis(composed["starts"].swapaxes(1, 2), 3, floats)
     last, stored = _launch(config, launch, program, backward, starts, arrays)
@@ -154,9 +155,8 @@ def _backward(
     state, stored = _run(config, launch, program, True, state, arrays)
 
     batch, heads, count, units = operands["x"].shape
-    steps = operands["clock"].shape[1]
-    largest = batch * steps * heads * cell.gates * units**2
-    products = Products(cell.dtype, cell.exact, launch.devices > 1, steps, largest)
+    largest = batch * config.steps * heads * cell.gates * units**2
+    products = Products(cell.dtype, cell.exact, launch.devices > 1, config.steps, largest)
 
     def gradient(name: str) -> jax.Array:
         if name in ("x", "constants"):

@@ -1,8 +1,7 @@
 """A cell's scan in plain JAX: its definition, and the path off CUDA.
 
-`x` is the first state `[B, heads, floats, H]`, and `constants` has the same form. `clock [B, T, 0]`
-only gives the number of steps. Inputs and outputs are as `cell.Sequence` says, and each matrix is
-`[heads, H, gates * H]`.
+`x` is the first state `[B, heads, floats, H]`, and `constants` has the same form. Inputs and
+outputs are as `cell.Sequence` says, and each matrix is `[heads, H, gates * H]`.
 """
 
 import dataclasses
@@ -21,6 +20,7 @@ from jax_seqops._scan.passes import Passes
 @dataclasses.dataclass(frozen=True)
 class Config:
     passes: Passes
+    steps: Any
     reverse: bool
     wrt: tuple[str, ...] = ()
     """The operands whose gradients are wanted."""
@@ -42,7 +42,7 @@ class _Exchanges:
         return jnp.broadcast_to(term, self.shape).sum(-1, keepdims=True)
 
 
-def scan(config: Config, x: jax.Array, clock: jax.Array, **operands: jax.Array) -> Arrays:
+def scan(config: Config, x: jax.Array, **operands: jax.Array) -> Arrays:
     cell, shape = config.passes.cell, (*x.shape[:2], x.shape[3])
     constants = list(jnp.unstack(operands["constants"], axis=2)) if cell.constants else []
     matrices = [operands[f"matrix{i}"] for i in range(len(cell.products))]
@@ -59,6 +59,6 @@ def scan(config: Config, x: jax.Array, clock: jax.Array, **operands: jax.Array) 
 
     inputs = [operands[f"input{i}"].swapaxes(0, 1) for i in range(len(cell.inputs))]
     first = list(jnp.unstack(x, axis=2))
-    state, outputs = lax.scan(step, first, inputs, clock.shape[1], config.reverse)
+    state, outputs = lax.scan(step, first, inputs, config.steps, config.reverse)
     named = {f"output{i}": output.swapaxes(0, 1) for i, output in enumerate(outputs)}
     return {"state": jnp.stack(state, 2)} | named
