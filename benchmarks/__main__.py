@@ -30,7 +30,7 @@ SUITES: dict[str, Sequence[Any]] = {
     "rnn-options": recurrent.OPTIONS,
     "rnn-sizes": recurrent.SIZES,
     "scan": scan.CASES,
-    "scan-lstm": scan.LSTMS,
+    "layers": scan.LAYERS,
     "ctc": ctc.CASES,
     "conv": convolution.CASES,
     "model": model.CASES,

@@ -16,16 +16,17 @@ from benchmarks import cells
 from benchmarks.contenders import OURS, Contender, Data, Jitted, Label
 from benchmarks.tables import ASIDE
 from jax_seqops._scan import graph, split
+from jax_seqops._scan.step import Reads, Step
 
 
 def _hoisted_scan(f: Any, init: Any, xs: Any, unroll: int) -> tuple[None, jax.Array]:
     """`lax.scan` with all that one could hoist by hand taken out of its loop."""
     init_leaves = jax.tree.leaves(init)
     jaxpr = jax.make_jaxpr(f)(init, jax.tree.map(lambda x: x[0], xs))
-    step = split.Step(jaxpr, len(init_leaves))
+    step = Step(jaxpr, len(init_leaves))
     loop, outside = split.loop_of(step, False), split.Outside(step, jax.tree.leaves(xs))
     results = [*step.new_carry, *loop.outputs]
-    fixed = [v for v in graph.inputs_of(loop.eqns, results) if step.reads(v) < split.Reads.INPUTS]
+    fixed = [v for v in graph.inputs_of(loop.eqns, results) if step.reads(v) < Reads.INPUTS]
     function = graph.as_function([*fixed, *step.carry, *loop.inputs], loop.eqns, results)
     function = functools.partial(function, *outside.compute(fixed))
 
@@ -162,6 +163,42 @@ class WrittenLstm:
             yield Jitted(label, lambda x, params: so.lstm(params, x, time_major=True)[0])
 
 
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A built-in layer whose cell is generated, against its plain-JAX version."""
+
+    name: str
+    cell: Any
+    steps: int = 500
+    batch: int = 32
+    units: int = 256
+
+    def describe(self) -> str:
+        return f"{self.cell.upper()}, T={self.steps}, B={self.batch}, H={self.units}"
+
+    def data(self) -> Data:
+        def make(key: jax.Array) -> Any:
+            x, cotangent = jax.random.normal(key, (2, self.batch, self.steps, self.units))
+            is_lstm = self.cell == "lstm"
+            (layer,) = so.init_rnn(key, self.cell, self.units, self.units, reset_after=is_lstm)
+            peephole = jnp.full((1, 3, self.units), 0.1) if is_lstm else None
+            return x, (dataclasses.replace(layer, peephole=peephole),), cotangent
+
+        return Data(*jax.jit(make)(jax.random.key(0)))
+
+    def _run(self, x: jax.Array, params: Any, **options: Any) -> jax.Array:
+        return getattr(so, self.cell)(params, x, **options)[0]
+
+    def reference(self) -> Callable:
+        return functools.partial(self._run, precision="highest", implementation="xla")
+
+    def contenders(self, dtype: str, mode: str) -> Iterator[Contender]:
+        if (dtype, mode) == ("bfloat16", "train"):
+            for library, how in ((OURS, "cuda"), ("xla", "xla")):
+                function = functools.partial(self._run, implementation=how)
+                yield Jitted(Label(library, "", dtype, mode), function)
+
+
 CASES = [
     Scan(cells.policy_gru, 128, 256, 128),
     Scan(cells.leaky, 1000, 64, 256),
@@ -174,4 +211,10 @@ CASES = [
     Scan(cells.rotating, 16384, 4, 256, cells.rotating_terms),
     Scan(cells.independent, 1000, 64, 512, has_thresholds=True),
 ]
-LSTMS = [WrittenLstm(336, 128, 64), WrittenLstm(2000, 16, 256), WrittenLstm(128, 64, 1024)]
+LAYERS = [
+    WrittenLstm(336, 128, 64),
+    WrittenLstm(2000, 16, 256),
+    WrittenLstm(128, 64, 1024),
+    Variant("peepholes", "lstm"),
+    Variant("reset-before", "gru"),
+]

@@ -278,6 +278,11 @@ class Scan(linen.Module):
 
     The cell may read any variable, and change none. It gets the random streams that `split_rngs`
     names: with a key for each step if the name maps to `True`, and else with one for all.
+
+    Example:
+      >>> from flax import linen
+      >>> rnn, x = jax_seqops.linen.Scan(linen.GRUCell(8)), jnp.ones((2, 10, 4))
+      >>> y = rnn.apply(rnn.init(jax.random.key(0), x), x)
     """
 
     cell: Any

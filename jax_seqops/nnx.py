@@ -311,6 +311,10 @@ class Scan(nnx.Module):
     The cell may draw random numbers, but must change no other variable. Each step gets keys of its
     own, except from the streams that the filter `broadcast_rngs` picks, which give every step the
     same.
+
+    Example:
+      >>> rnn = jax_seqops.nnx.Scan(nnx.GRUCell(4, 8, rngs=nnx.Rngs(0)))
+      >>> y = rnn(jnp.ones((2, 10, 4)))
     """
 
     def __init__(

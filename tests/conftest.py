@@ -57,7 +57,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def poisoned_results():
     """Results and workspaces start as NaN, so that an unwritten element fails its test."""
-    with overrides.override(poison=True, delays=bool(os.getenv("JAX_SEQOPS_DELAYS"))):
+    with overrides.override(
+        poison=True, scan_fuses=True, delays=bool(os.getenv("JAX_SEQOPS_DELAYS"))
+    ):
         yield
 
 

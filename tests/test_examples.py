@@ -19,6 +19,12 @@ def test_handwriting():
     assert float(re.search(r"character error rate: ([\d.]+)% \(\d+ of 397", output)[1]) <= 6
 
 
+def test_own_cell():
+    output = run("own_cell.py", "--steps", "150")
+    assert output.startswith("Fused") and len(re.findall(r"\.scan: [\d.]+ ms per", output)) == 2
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 75
+
+
 def test_speech_reads_a_folder(tmp_path):
     assert "is not a folder" in run(
         "recognise.py", "--speech", tmp_path / "missing", succeeds=False

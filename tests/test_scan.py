@@ -19,6 +19,7 @@ from support import assert_close, assert_equal, handlers_in, lowered_for_cuda, n
 
 import jax_seqops as so
 from jax_seqops._core import extension
+from jax_seqops._core.overrides import override
 from jax_seqops._scan import elementwise
 
 H, X, W = normal(0, 3, 8), normal(1, 5, 3, 8), normal(2, 8, 8, scale=0.3)
@@ -118,6 +119,11 @@ def a_rate_for_each_row(w, carry, x):
     return (h, rate / 2 + h.mean(-1)), rate
 
 
+def products_with_vectors(w, h, x):
+    gate = jax.nn.sigmoid(h @ w[:, :1] + jnp.einsum("bh,bh->b", x, h)[:, None])
+    return (gate * h + x,) * 2
+
+
 def the_last_input(w, carry, x):
     h, previous = carry
     return (jnp.tanh(h @ w + x - previous), x), (h, w[0], 1.5, x)
@@ -142,6 +148,7 @@ def a_complex_cell(w, z, x):
         (heads_in_the_step, {}),
         (one_array_of_two_states, {"init": normal(0, 3, 16)}),
         (a_rate_for_each_row, {"init": (H, H[:, 0])}),
+        (products_with_vectors, {}),
         (the_last_input, {"init": (H, H), "reverse": True}),
         (dropout_from_keys, {"xs": (X, np.arange(5, dtype=np.int32))}),
         (a_complex_cell, {"init": np.complex64(H * 1j)}),
@@ -165,6 +172,20 @@ def test_mixed_precision_keeps_each_dtype(generated):
     )
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
     assert_close((found[0], found[1][0]), (expected[0], expected[1][0]), 1e-2)
+
+
+def test_without_a_gpu_it_is_lax_scan_but_lowers_to_the_kernels_for_cuda(monkeypatch):
+    def gradient(scan):
+        def loss(w, h, x):
+            return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, h, x)[1].sum()
+
+        return jax.vmap(jax.grad(loss), (None, 0, 1))
+
+    monkeypatch.setattr(extension, "local_capabilities", set)
+    with override(scan_fuses=False), jax.default_device(jax.devices("cpu")[0]):
+        assert_equal(*(jax.jit(gradient(scan))(W, H, X) for scan in (so.scan, lax.scan)))
+        text = lowered_for_cuda(gradient(so.scan), W, H, X)
+    assert handlers_in(text) == ["scan"] * 2 and "stablehlo.while" not in text
 
 
 def test_a_python_number_takes_the_steps_dtype():

@@ -25,16 +25,20 @@ def jvp(
     result_leaves, result_tree = jax.tree.flatten(results)
 
     def forward(kept: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        return jax.tree.leaves(push(kept_tree.unflatten(kept)[0], tangent_tree.unflatten(tangents)))
+        return jax.tree.leaves(
+            push(jax.tree.unflatten(kept_tree, kept)[0], jax.tree.unflatten(tangent_tree, tangents))
+        )
 
     def backward(kept: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        return jax.tree.leaves(kept_tree.unflatten(kept)[1](result_tree.unflatten(cotangents)))
+        return jax.tree.leaves(
+            jax.tree.unflatten(kept_tree, kept)[1](jax.tree.unflatten(result_tree, cotangents))
+        )
 
     types = tuple(jax.typeof(result).to_tangent_aval() for result in result_leaves)
     found = _linear_p.bind(
         *kept, *tangent_leaves, forward=forward, backward=backward, kept=len(kept), types=types
     )
-    return results, result_tree.unflatten(found)
+    return results, jax.tree.unflatten(result_tree, found)
 
 
 def _evaluate(*operands: Any, forward: _Linear, kept: int, **_: Any) -> list[Any]:

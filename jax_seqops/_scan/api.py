@@ -1,5 +1,6 @@
 """`so.scan` and `so.explain_scan`."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._core import checks, extension
+from jax_seqops._core import checks, extension, overrides
 from jax_seqops._scan import fusion
 from jax_seqops._scan.graph import Unfusable
 
@@ -44,7 +45,13 @@ class _Problem:
 
     def run(self, fused: fusion.Fusion, reverse: bool, how: checks.Implementation) -> Any:
         found = fused(jax.tree.leaves(self.carry()), jax.tree.leaves(self.xs), reverse, how)
-        return jax.tree.structure(self.types).unflatten(jax.tree.leaves(found))
+        return jax.tree.unflatten(jax.tree.structure(self.types), jax.tree.leaves(found))
+
+
+def _fuses_everywhere() -> bool:
+    """Off CUDA, `lax.scan` is faster than a cell's reference. But keeping it as a second branch
+    slows tracing, and an eager gradient would allocate the residuals of both."""
+    return bool(extension.local_capabilities() or dict(overrides.current()).get("scan_fuses"))
 
 
 def _scan(
@@ -52,18 +59,23 @@ def _scan(
 ) -> tuple[Any, str]:
     """The results, and why the step was not fused if it should have been."""
     checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-    reason = ""
+    reason, plain = "", functools.partial(lax.scan, f, init, xs, *options)
     if implementation != "xla":
         problem = _Problem(f, init, xs, *options)
         # A single step would not repay loading the weights on chip.
         if not problem.is_empty() and (implementation or problem.steps != 1):
             try:
-                return problem.run(problem.fuse(), bool(options[1]), implementation), ""
+                fused = functools.partial(
+                    problem.run, problem.fuse(), bool(options[1]), implementation
+                )
+                if implementation or _fuses_everywhere():
+                    return fused(), ""
+                return lax.platform_dependent(cuda=fused, default=plain), ""
             except Unfusable as error:
                 reason = str(error)
     if reason and implementation:
         raise ValueError(f'implementation="cuda" cannot fuse this step: {reason}')
-    return lax.scan(f, init, xs, *options), reason
+    return plain(), reason
 
 
 def scan[Carry, X, Y](
@@ -90,6 +102,10 @@ def scan[Carry, X, Y](
 
     Returns:
       The last carry, and each step's `y`, stacked along a new first axis.
+
+    Example:
+      >>> w, xs = jnp.eye(8) / 2, jnp.ones((30, 4, 8))
+      >>> h, ys = so.scan(lambda h, x: (jnp.tanh(h @ w + x), h), xs[0], xs)
     """
     results, reason = _scan(f, init, xs, (length, reverse, unroll), implementation)
     if reason and extension.local_capabilities():
@@ -107,7 +123,12 @@ def quiet_scan(
 def explain_scan(
     f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None
 ) -> str:
-    """Says what `scan` would fuse and what it would hoist out of the loop, or why it cannot."""
+    """Says what `scan` would fuse and what it would hoist out of the loop, or why it cannot.
+
+    Example:
+      >>> so.explain_scan(lambda h, x: (h / 2 + x, h), jnp.ones((4, 8)), jnp.ones((30, 4, 8)))[:32]
+      'Fused: 4 rows, 1 head, 8 units.\\n'
+    """
     problem = _Problem(f, init, xs, length)
     if problem.is_empty():
         return "Not fused: the scan has an empty array."

@@ -287,10 +287,10 @@ class Inference:
         heads = in_grid(leaf for p in self.products.values() for leaf in p.of_matrix(p.batch))
         for eqn, axes in crossed.items():
             sides = [grid_of(axes)] if grid_of(axes) or eqn in self.products else []
-            if product := self.products.get(eqn):
-                sides.append(grid_of(product.of_matrix(product.free)))
+            if found := self.products.get(eqn):
+                sides.append(grid_of(found.of_matrix(found.free)))
             if any(set(side) != set(units()) or set(side) & set(heads) for side in sides):
-                verb = "map the units onto themselves" if product else "sum over just the units"
+                verb = "map the units onto themselves" if found else "sum over just the units"
                 raise Unfusable(f"does not {verb}", eqn)
         rows = [leaf for leaf in grid_of(self[main]) if leaf not in (*heads, *units())]
         return Grid(rows, heads, units())

@@ -205,9 +205,14 @@ def _with_custom_derivative(eqn: Eqn) -> Function:
             results, pull_back = jax.vjp(of_varied(operands), *pick(operands))
             return results, pull_back(cotangents)
 
-        if eqn.primitive.name == "custom_jvp_call":
-            return _body(jax.make_jaxpr(push)(types, pick(types)), eqn)
-        return _body(jax.make_jaxpr(pull)(types, [var.aval for var in eqn.outvars]), eqn)
+        try:
+            if eqn.primitive.name == "custom_jvp_call":
+                jaxpr = jax.make_jaxpr(push)(types, pick(types))
+            else:
+                jaxpr = jax.make_jaxpr(pull)(types, [var.aval for var in eqn.outvars])
+        except Exception as error:  # `lax.scan` would run the rule only for a derivative
+            raise Unfusable(f"has a derivative rule that raises {error!r}", eqn) from error
+        return _body(jaxpr, eqn)
 
     count, primal = len(eqn.outvars), _body(eqn.params["call_jaxpr"], eqn)
 

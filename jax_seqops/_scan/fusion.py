@@ -12,6 +12,7 @@ from jax_seqops._scan import arrange, axes, graph, lanes, primitives, split
 from jax_seqops._scan.graph import Unfusable
 from jax_seqops._scan.passes import Passes
 from jax_seqops._scan.reference import Config
+from jax_seqops._scan.step import Reads, Step
 
 # The kernel's sequences may be this large, or else this many times `xs` and `ys`.
 _SEQUENCE_BYTES, _SEQUENCE_RATIO = 4 << 30, 16
@@ -19,7 +20,7 @@ _SEQUENCE_BYTES, _SEQUENCE_RATIO = 4 << 30, 16
 
 def fuse(jaxpr: Any, carries: int, steps: Any) -> "Fusion":
     """Raises `Unfusable` if the step cannot run on the kernels."""
-    step = split.Step(jaxpr, carries)
+    step = Step(jaxpr, carries)
     if not step.carry:
         raise Unfusable("the step has no carry, so `jax.vmap` can run it")
     try:
@@ -37,7 +38,7 @@ class Fusion:
         self.cell, self._matrices = found.cell, found.matrices
         self._carry_floats = [found.sequence(var).lanes for var in loop.step.carry]
         self._check_sharding()
-        self._check_memory()
+        self._check_size()
         self.passes = Passes(self.cell)
 
         units, products = axes.size_of(grid.units), list(self._axes.products)
@@ -61,10 +62,13 @@ class Fusion:
                 if spec and axes.leaves([axis])[:1] != self.grid.rows[:1]:
                     raise Unfusable(f"a {var.aval.str_short()} is sharded, and not by its rows")
 
-    def _check_memory(self) -> None:
-        """A readout of a matrix state, say, would need that state at every step."""
-        step, grid = self.loop.step, self.grid
-        sequences = [s for s in (*self.cell.inputs, *self.cell.outputs) if s.per_unit]
+    def _check_size(self) -> None:
+        step, grid, cell = self.loop.step, self.grid, self.cell
+        rounds = self._steps * (len(cell.products) + cell.totals + 1)
+        if hasattr(rounds, "__index__") and rounds > 2**30:
+            raise Unfusable("the scan is too long to fuse: it has over 2^30 steps and exchanges")
+        # A readout of a matrix state, say, would need that state at every step.
+        sequences = [s for s in (*cell.inputs, *cell.outputs) if s.per_unit]
         places = axes.size_of(grid.rows + grid.heads + grid.units)
         ours = self._steps * places * sum(s.lanes * s.dtype.itemsize for s in sequences)
         avals = [atom.aval for atom in (*step.xs, *step.ys)]
@@ -101,6 +105,7 @@ class Fusion:
         found = primitives.scan_op(
             Config(self.passes, steps, reverse),
             implementation,
+            no_kernel_for=None,
             x=stacked(step.carry, carry),
             constants=stacked(loop.constants, outside.compute(loop.constants)),
             **{
@@ -116,7 +121,7 @@ class Fusion:
         for i, var in enumerate(loop.outputs):
             outside.values[var] = _typed_as(restored(var, found[f"output{i}"]), var.aval, 1)
         ys = [
-            y if step.reads(var) >= split.Reads.INPUTS else jax.lax.broadcast(y, (steps,))
+            y if step.reads(var) >= Reads.INPUTS else jax.lax.broadcast(y, (steps,))
             for var, y in zip(step.ys, outside.compute(step.ys), strict=True)
         ]
         parts = jax.lax.split(found["state"][:, None], self._carry_floats, 3)
@@ -146,8 +151,7 @@ def summary(fusion: Fusion) -> str:
     before = graph.needed_for(loop.inputs, step.eqns)
     after = graph.needed_for(step.ys, step.eqns, {*loop.outputs, *loop.inputs})
     before, after = (
-        [eqn for eqn in eqns if step.reads(*eqn.invars) >= split.Reads.INPUTS]
-        for eqns in (before, after)
+        [eqn for eqn in eqns if step.reads(*eqn.invars) >= Reads.INPUTS] for eqns in (before, after)
     )
     sizes = zip((grid.rows, grid.heads, grid.units), ("row", "head", "unit"), strict=True)
     exchanges = [f"a product of {counted(p.lanes, 'gate')} in {cell.dtype}" for p in cell.products]

@@ -9,7 +9,8 @@ from jax.extend import core, source_info_util
 
 type Atom = Any
 """A variable or a literal."""
-type Eqn = core.JaxprEqn
+type Eqn = Any
+"""A `JaxprEqn`, whose variables here are all arrays."""
 
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 """Primitives that only call a jaxpr, and the parameter that holds it."""

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_seqops._core import numerics
 from jax_seqops._scan import axes, elementwise, graph, split
@@ -45,6 +46,11 @@ def _add(exchanges: Exchanges, *terms: Any) -> list[Any]:
     return [functools.reduce(lambda a, b: jax.tree.map(jnp.add, a, b), terms)]
 
 
+def _wants_exact(precision: Any) -> bool:
+    """Tracing has already applied the ambient default."""
+    return isinstance(precision, lax.DotAlgorithm) or numerics.wants_exact(precision or "default")
+
+
 def _decode(floats: Floats, dtype: Any) -> list[Any]:
     count = elementwise.float_count(dtype)
     return [elementwise.from_floats(some, dtype) for some in itertools.batched(floats, count)]
@@ -71,9 +77,9 @@ class Lanes:
     def _shape(self, atom: Atom) -> list[int]:
         return [axes.size_of(axes.lanes_of([axis])) for axis in self._inference[atom]]
 
-    def _fresh(self, shape: Iterable[int]) -> np.ndarray:
+    def _fresh(self, shape: list[int]) -> np.ndarray:
         first, self._count = self._count, self._count + math.prod(shape)
-        return np.arange(first, self._count).reshape(*[shape])
+        return np.arange(first, self._count).reshape(shape)
 
     def _emit(self, function: Callable[..., list[Any]], operands: Any, results: int) -> np.ndarray:
         self._instructions.append(_Instruction(function, list(operands)))
@@ -103,7 +109,7 @@ class Lanes:
         match name:
             case "broadcast_in_dim":
                 new = [i for i in range(len(shape)) if i not in params["broadcast_dimensions"]]
-                return [np.broadcast_to(np.expand_dims(first, new), shape)]
+                return [np.broadcast_to(np.expand_dims(first, tuple(new)), shape)]
             case "transpose":
                 return [first.transpose(params["permutation"])]
             case "reduce_sum":
@@ -200,7 +206,7 @@ class Lanes:
         dtypes = [var.aval.dtype for var in given]
         counts = [self.sequence(var).lanes for var in given]
         new_state = [i for atom in loop.step.new_carry for i in self._read(atom).ravel()]
-        results = [new_state, *(self._values[var].ravel() for var in loop.outputs)]
+        results: list[Any] = [new_state, *(self._values[var].ravel() for var in loop.outputs)]
         instructions = self._instructions
 
         # This outlives the trace, so it must not refer to the step's arrays.
@@ -222,7 +228,7 @@ class Lanes:
 
         eqns = [eqn for some in self._eqns for eqn in some]
         dtype = widest(atom for eqn in eqns for atom in eqn.invars)
-        precisions = [eqn.params["precision"] or "default" for eqn in eqns]
+        precisions = [eqn.params["precision"] for eqn in eqns]
         return Cell(
             step,
             state=tuple(s.dtype for s in carry for _ in range(s.lanes)),
@@ -235,5 +241,5 @@ class Lanes:
             ),
             totals=self._totals,
             dtype=dtype,
-            exact=dtype == np.float32 and any(map(numerics.wants_exact, precisions)),
+            exact=dtype == np.float32 and any(map(_wants_exact, precisions)),
         )

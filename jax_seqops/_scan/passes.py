@@ -144,8 +144,7 @@ class Passes:
         self._eqns, self._given, self._found, text = self._trace(
             with_gradient, arguments, cotangents
         )
-        fields = dataclasses.asdict(dataclasses.replace(cell, step=None))  # type: ignore[arg-type]
-        self._key = str(fields), primal_text, text
+        self._key = str(vars(cell) | {"step": None}), primal_text, text
         self.training = functools.cache(self._training)
 
     def __eq__(self, other: object) -> bool:
@@ -163,8 +162,8 @@ class Passes:
         flat = graph.Graph(graph.CALLS | graph.CUSTOM_CALLS)
         results = flat.inline(jaxpr, jaxpr.invars)
         assert not flat.constants
-        given = jax.tree.structure(arguments).unflatten(jaxpr.invars)
-        return flat.eqns, given, jax.tree.structure(shapes).unflatten(results), str(jaxpr)
+        given = jax.tree.unflatten(jax.tree.structure(arguments), jaxpr.invars)
+        return flat.eqns, given, jax.tree.unflatten(jax.tree.structure(shapes), results), str(jaxpr)
 
     def _forward(self, eqns: list[Eqn], given: Any, found: Any, saved: dict[str, Column]) -> Pass:
         cell = self.cell
@@ -228,8 +227,8 @@ class Passes:
         )
 
     def _with_running_sums(self, terms: Floats) -> tuple[list[Eqn], Floats, Floats]:
-        sums = [jax.ShapeDtypeStruct((), _FLOAT32)] * len(terms)
-        jaxpr = jax.make_jaxpr(lambda a, b: list(map(jax.lax.add, a, b)))(sums, sums)
+        types = [jax.ShapeDtypeStruct((), _FLOAT32)] * len(terms)
+        jaxpr = jax.make_jaxpr(lambda a, b: list(map(jax.lax.add, a, b)))(types, types)
         flat, sums = graph.Graph(), jaxpr.invars[: len(terms)]
         new_sums = flat.inline(jaxpr, [*sums, *terms])
         return self._eqns + flat.eqns, sums, new_sums

@@ -119,8 +119,8 @@ def _run(
     if count == 1 or not (mapping := chunks.mapping_pass(program, own)):
         last, stored = _launch(config, launch, program, backward, state[:, :, None], arrays)
         return last[:, :, 0], stored
-    identity = chunks.identity_map(own)[:, None]
-    identity = jnp.broadcast_to(identity, (batch, heads, count, len(identity), units))
+    entries = chunks.identity_map(own)[:, None]
+    identity = jnp.broadcast_to(entries, (batch, heads, count, len(entries), units))
     maps, _ = _launch(config, launch, mapping, backward, identity, arrays)
     _, composed = _launch(
         dataclasses.replace(config, steps=count, reverse=False),
@@ -166,7 +166,8 @@ def _backward(
             pair = saved[f"operand{index}"], stored[f"d_product{index}"]
             flat = (jax.lax.collapse(array, 3).swapaxes(0, 1) for array in pair)
             # Or XLA would merge this with the input's product, at the cost of copying both.
-            return own_buffers(products.weight_gradient(*own_buffers(list(flat)), cell.dtype))
+            operand, d_product = own_buffers(list(flat))
+            return own_buffers(products.weight_gradient(operand, d_product, cell.dtype))
         if (found := stored.get(f"d_{name}")) is None:
             return jnp.zeros_like(operands[name])
         is_per_row = found.shape != operands[name].shape
