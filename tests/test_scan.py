@@ -234,9 +234,7 @@ UNFUSABLE = {
     "slice": lambda h, x: jnp.concatenate([h[:, 1:], x[:, :1]], 1),
     "dot_general": lambda h, x: h @ jnp.ones((40, 36)) @ jnp.ones((36, 40)),
     "dot_general.*changes from step": lambda h, x: h @ (x.T @ x),
-    "dot_general.*more than 8 gates": lambda h, x: (
-        (h @ jnp.ones((40, 360))).reshape(3, 9, 40).sum(1)
-    ),
+    "dot_general.*8 gates": lambda h, x: sum(jnp.split(h @ jnp.ones((40, 360)), 9, 1)),
     "clips_its_gradient": lambda h, x: x * clips_its_gradient(h.mean(-1, keepdims=True)),
     "debug_callback": lambda h, x: (jax.debug.callback(id, h), h + x)[1],
 }
