@@ -87,17 +87,19 @@ float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Cos
 
   const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
   const float waves = ceil_div(groups, plan.groups_at_once);
-  const float step = (plan.units_per_thread == 4 ? cost.four_units[pass] : 1) *
-                     soft_max({
-                         waits + (plan.tiles - 1) * cost.other_tile[pass] + gemm +
-                             urgent * crowding(plan.tile_threads) + transfer + packets,
-                         plan.tiles * (gemm + turn),
-                         cells * crowding(plan.tiles * plan.tile_threads) + own,
-                         plan.tiles * transfer * cost.busy_kilobyte,
-                         grid * groups / waves * plan.blocks * plan.tiles * kilobytes *
-                             cost.mailbox_kilobyte[pass],
-                         sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte,
-                     });
+  const float memory = sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte;
+  const float on_chip = (plan.units_per_thread == 4 ? cost.four_units[pass] : 1) *
+                        soft_max({
+                            waits + (plan.tiles - 1) * cost.other_tile[pass] + gemm +
+                                urgent * crowding(plan.tile_threads) + transfer + packets +
+                                memory * cost.exposed_memory[pass][plan.tiles > 1],
+                            plan.tiles * (gemm + turn),
+                            cells * crowding(plan.tiles * plan.tile_threads) + own,
+                            plan.tiles * transfer * cost.busy_kilobyte,
+                            grid * groups / waves * plan.blocks * plan.tiles * kilobytes *
+                                cost.mailbox_kilobyte[pass],
+                        });
+  const float step = soft_max({on_chip, memory});
   const float pieces = plan.gemm_warps * plan.slots() * plan.stack;
   return cost.launch[scope] + plan.weight_bytes / 1024 * cost.packed_kilobyte +
          waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);
