@@ -23,17 +23,21 @@ __device__ void add_posteriors(const Problem& p, const Tables& tables, int64_t r
   const bool has_blank = unsigned(p.blank - first) < count;
   const float scale = kOne / total.mantissa;
   uint32_t of_labels = 0;
+  const auto add_labels = [&](bool needs_all) {
 #pragma unroll 2
-  for (int j = lane; j < labels; j += 32) {
-    const unsigned place = p.label(row, j) - first;
-    if (place >= count && !has_blank) continue;
-    const int64_t at = frame * p.labels + j;
-    const Scaled through = Scaled::load(tables.alpha[at]) * Scaled::load(tables.beta[at]);
-    const float share = through.mantissa * ptx::exp2(through.exponent - total.exponent) * scale;
-    const uint32_t fixed = __float2uint_rn(fminf(share, kOne));
-    if (place < count && fixed) atomicAdd(posterior + place, fixed);
-    of_labels += fixed;
-  }
+    for (int j = lane; j < labels; j += 32) {
+      const unsigned place = p.label(row, j) - first;
+      if (!needs_all && place >= count) continue;
+      const int64_t at = frame * p.labels + j;
+      const Scaled through = Scaled::load(tables.alpha[at]) * Scaled::load(tables.beta[at]);
+      const float share = through.mantissa * ptx::exp2(through.exponent - total.exponent) * scale;
+      const uint32_t fixed = __float2uint_rn(fminf(share, kOne));
+      if (place < count && fixed) atomicAdd(posterior + place, fixed);
+      of_labels += fixed;
+    }
+  };
+  // In a loop of its own, the blank's span loads the tables without waiting for the labels.
+  has_blank ? add_labels(true) : add_labels(false);
   of_labels = __reduce_add_sync(ptx::kAllLanes, of_labels);
   if (has_blank && lane == 0) atomicAdd(posterior + p.blank - first, kOne - min(of_labels, kOne));
   __syncwarp();
