@@ -18,12 +18,12 @@ import jax
 import numpy as np
 
 from benchmarks import convolution, ctc, recurrent
-from benchmarks.contenders import OURS
+from benchmarks.contenders import DTYPES, OURS
 
 CASES: dict[str, Any] = {
-    case.name: case for case in (*recurrent.MAIN, *convolution.CASES, *ctc.CASES)
+    case.name: case for case in (*ctc.CASES, *convolution.CASES, *recurrent.MAIN)
 }
-DEFAULT = ("long", "lm", "huge", "conformer", "waveform", ctc.CASES[0].name, "demo")
+DEFAULT = ("long", "lm", "huge", "conformer", "waveform", "chars", "demo")
 
 
 def _demo_step() -> Callable[[], Any]:
@@ -43,7 +43,8 @@ def _demo_step() -> Callable[[], Any]:
 
 
 def _layer_step(case: Any) -> Callable[[], Any]:
-    ours = next(c for c in case.contenders("bfloat16", "train") if c.label.library == OURS)
+    contenders = (c for dtype in DTYPES for c in case.contenders(dtype, "train"))
+    ours = next(c for c in contenders if c.label.library == OURS)
     data = case.data()
     ours.compile(data)
     return ours.ready(data).call
