@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from support import FORMATS, check_against_float64, normal
+from support import FORMATS, check_against_float64, normal, widen
 
 import jax_seqops as so
 
@@ -27,7 +27,7 @@ def as_reals(tree):
     return [part for x in leaves for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
 
 
-def check_scan(implementation, format, problem, mapped=False, **options):
+def check_scan(implementation, format, problem, mapped=False, view=lambda d: d, **options):
     """Results and all gradients against `lax.scan` in float64. `mapped` runs it under `vmap`."""
     *given, step = problem
     leaves, tree = jax.tree.flatten(given)
@@ -47,7 +47,7 @@ def check_scan(implementation, format, problem, mapped=False, **options):
         others = [x for x in jax.tree.leaves(results) if not jnp.issubdtype(x.dtype, jnp.inexact)]
         return as_reals(results) + [x.astype(np.float32) for x in others]
 
-    return check_against_float64(function, (floats,), implementation, format)
+    return check_against_float64(function, (floats,), implementation, format, view=view)
 
 
 def check_cell(implementation, format, name, steps, batch, units, **options):
@@ -231,8 +231,15 @@ class RandomStep:
         return self.weights, (states, z, count), self.xs, step
 
 
+def _as_one_vector(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(widen(tree))])
+
+
 def check_random_step(draw, implementation, large):
     format = draw.one("format", *FORMATS)
     step = RandomStep(draw, FORMATS[format][0], large)
     reverse = draw.one("reverse", False, True)
-    check_scan(implementation, format, step.problem(), step.mapped, reverse=reverse)
+    # In a random step, one array's gradient can be a sum that nearly cancels, or can underflow. So
+    # only true float32 holds each array to the tolerance, and the others all gradients as one.
+    view = (lambda d: d) if format == "highest" else _as_one_vector
+    check_scan(implementation, format, step.problem(), step.mapped, view, reverse=reverse)

@@ -79,9 +79,9 @@ def in_float64(function, args, cotangents):
         )
 
 
-def check_against_float64(function, args, implementation, format, scale=1.0):
+def check_against_float64(function, args, implementation, format, scale=1.0, view=lambda d: d):
     """Compares outputs and gradients with the plain-JAX version in float64, which other tests
-    compare with NumPy. `function` takes `args` and `implementation`."""
+    compare with NumPy. `function` takes `args` and `implementation`. `view` goes on the gradients."""
 
     def ours(*args):
         return function(*args, implementation=implementation)
@@ -90,7 +90,7 @@ def check_against_float64(function, args, implementation, format, scale=1.0):
     found = with_gradients(ours, args, cotangents)
     expected = in_float64(function, args, cotangents)
     assert_close(found[0], expected[0], FORMATS[format][2])
-    assert_close(found[1], expected[1], FORMATS[format][3])
+    assert_close(view(found[1]), view(expected[1]), FORMATS[format][3])
     assert jax.tree.map(lambda x: x.dtype, found[1]) == jax.tree.map(lambda x: x.dtype, tuple(args))
     return found
 

@@ -54,7 +54,10 @@ def test_random_steps(generated, seed):
 
 @pytest.mark.parametrize("name", ["rotating", "min_gru", "independent"])
 def test_chunks_of_time(generated, name):
-    check_cell(generated, "highest", name, 531, 2, 6, reverse=name == "min_gru")
+    weights, *others = CELLS[name](arrays(np.float32), 531, 2, 6)
+    if name == "rotating":
+        weights[0] += 2.5  # a memory of 100 steps would magnify the rounding of the fixed factor
+    check_scan(generated, "highest", (weights, *others), reverse=name == "min_gru")
 
 
 def test_a_reset_ends_a_nan_in_chunks_of_time(generated):

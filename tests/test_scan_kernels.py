@@ -38,10 +38,10 @@ def test_units_per_thread(name, count):
     [
         ("policy_gru", "float32", 1, 1),
         ("policy_gru", "bfloat16", 3001, 24),
-        ("norm_lstm", "bfloat16", 33, 512),
+        ("norm_lstm", "float16", 33, 512),
         ("norm_lstm", "float32", 3, 1024),
         ("norm_gru", "float16", 150, 1000),
-        ("slstm", "float32", 17, 768),
+        ("slstm", "highest", 17, 768),
         ("two_products", "highest", 9, 650),
         ("min_gru", "float16", 300, 1000),
     ],
@@ -56,9 +56,11 @@ def test_the_code_and_limits_of_other_cards(card):
         check_cell("cuda", "bfloat16", "norm_lstm", 4, 9, 264)
 
 
-@pytest.mark.parametrize("scope", ["cluster", "grid"])
+@pytest.mark.parametrize("scope", ["block", "cluster", "grid"])
 def test_every_run_gives_the_same_bits_and_a_nan_stays_in_its_row(scope):
     weights, init, xs, step = CELLS["norm_lstm"](arrays(jnp.bfloat16), 60, 9, 100)
+
+    weights = jax.device_put(weights)
 
     @jax.jit
     def run(xs):

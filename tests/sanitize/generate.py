@@ -24,7 +24,7 @@ for index, (format, names) in enumerate(CHOSEN.items()):
     for name in names:
         weights, init, xs, step = CELLS[name](arrays(FORMATS[format][0]), 2, 3, 8)
         with jax.default_matmul_precision(FORMATS[format][1]):
-            jaxpr = jax.make_jaxpr(functools.partial(step, weights))(
+            jaxpr = jax.make_jaxpr(functools.partial(step, jax.device_put(weights)))(
                 init, jax.tree.map(lambda x: x[0], xs)
             )
         fused = fusion.fuse(jaxpr, len(jax.tree.leaves(init)), 2)

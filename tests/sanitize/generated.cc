@@ -68,7 +68,8 @@ void generated_cells(Format format, Stream& stream) {
       run(g, 7, 37, 1, {}, stream);
       run(g, 12, 37, 3, {.units_per_thread = 4}, stream);
     } else {
-      run(g, 13, 3, 1, {"block", tiles}, stream);
+      // For racecheck, a tile must be a single warp.
+      run(g, tiles == 1 ? 13 : 45, 3, 1, {"block", tiles}, stream);
       run(g, 44, 3, 1, {"cluster", tiles}, stream);
       run(g, 27, 3, 1, {"grid", tiles}, stream);
     }

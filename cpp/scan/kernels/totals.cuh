@@ -84,8 +84,10 @@ class Totals {
         kTotals.packets % kReaders ? ceil_div(kTotals.packets - reader, kReaders) : kEach;
     if constexpr (kPlan.scope == Scope::kCluster)
       ptx::mbarrier_wait_cluster(barrier(group_.shared, coords_.tile, round), round >> 1 & 1);
-    if constexpr (kPlan.scope == Scope::kBlock)
-      ptx::bar_sync(rnn::kMaxTiles - coords_.tile, kPlan.tile_threads);
+    if constexpr (kPlan.scope == Scope::kBlock) {
+      kPlan.tile_threads == 32 ? __syncwarp()
+                               : ptx::bar_sync(rnn::kMaxTiles - coords_.tile, kPlan.tile_threads);
+    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = 0.f;
 #pragma unroll 1
