@@ -81,7 +81,8 @@ def in_float64(function, args, cotangents):
 
 def check_against_float64(function, args, implementation, format, scale=1.0, view=lambda d: d):
     """Compares outputs and gradients with the plain-JAX version in float64, which other tests
-    compare with NumPy. `function` takes `args` and `implementation`. `view` goes on the gradients."""
+    compare with NumPy. `function` takes `args` and `implementation`.
+    Gradients are compared through `view`."""
 
     def ours(*args):
         return function(*args, implementation=implementation)
