@@ -155,6 +155,7 @@ def a_complex_cell(w, z, x):
         (the_last_input, {"init": (H, H), "reverse": True}),
         (dropout_from_keys, {"xs": (X, np.arange(5, dtype=np.int32))}),
         (a_complex_cell, {"init": np.complex64(H * 1j)}),
+        (lambda w, h, x: (lax.erf(h + x) + lax.erfc(h),) * 2, {}),
         (lambda w, h, _: (jnp.sin(h @ w), None), {"xs": None, "length": 4}),
         (lambda w, h, x: (w[0, 0] * h + x,) * 2, {"init": H[0, 0], "xs": X[:, 0, 0]}),
         (lambda w, h, x: (jnp.sin(h @ w[:1, :1]) + x,) * 2, {"init": H[:, :1], "xs": X[..., :1]}),

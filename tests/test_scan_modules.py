@@ -57,7 +57,7 @@ def test_linen_cells(index):
 NNX_CELLS = [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell]
 
 
-@pytest.mark.parametrize("cell, options", zip(NNX_CELLS, OPTIONS[::-1], strict=True))
+@pytest.mark.parametrize("cell, options", list(zip(NNX_CELLS, OPTIONS[::-1], strict=True)))
 def test_nnx_cells(cell, options):
     splits = [
         nnx.split(kind(cell(5, 7, rngs=nnx.Rngs(0))), nnx.Param, ...)

@@ -27,7 +27,16 @@ IDENTITIES = frozenset(
     {"copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"}
 )
 """These return their operands."""
-_OTHERS = {"add_any", "complex", "conj", "convert_element_type", "imag", "real", "stop_gradient"}
+_OTHERS = {
+    "add_any",
+    "complex",
+    "conj",
+    "convert_element_type",
+    "imag",
+    "one_minus_square",
+    "real",
+    "stop_gradient",
+}
 _DTYPES = ("float32", "bfloat16", "float16", "complex64", "int32", "bool")
 
 type Value = Any
@@ -104,6 +113,8 @@ def _of_reals(eqn: Eqn, operands: Sequence[Value]) -> Value:
     name = eqn.primitive.name
     if name == "select_n":
         operands = jnp.broadcast_arrays(*operands)
+    if name == "one_minus_square":
+        return (1 + operands[0]) * (1 - operands[0])
     if name == "integer_pow":
         return lax.integer_pow(operands[0], eqn.params["y"])
     if name == "round":

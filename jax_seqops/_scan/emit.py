@@ -4,6 +4,7 @@ The text holds only numbers and names from this package, and none from the user'
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -56,8 +57,13 @@ def _expression(eqn: Eqn, operands: list[str]) -> str:
         return operands[0]
     if name == "convert_element_type":
         name = f"to_{_type(eqn.outvars[0])}"
-    elif name == "one_minus_square":
+    elif name == "one_minus_square":  # JAX's derivatives use this and the next two
         return f"F::mul(F::add(1.f, {operands[0]}), F::sub(1.f, {operands[0]}))"
+    elif name == "polynomial":
+        x, *coefficients = operands
+        return functools.reduce(lambda a, c: f"F::add(F::mul({a}, {x}), {c})", coefficients[::-1])
+    elif name == "bitcast_convert_type":
+        return f"F::kept<{_type(eqn.outvars[0])}>(F::keep({operands[0]}))"
     elif name not in elementwise.FUNCTIONS:
         raise Unfusable(f"the step's derivative needs `{name}`, which has no kernel")
     elif name == "integer_pow":
