@@ -6,6 +6,7 @@ from benchmarks.tables import Results, cards, match
 
 _PANELS = (
     ("rnn", "bfloat16", "Recurrent, bfloat16, against cuDNN and lax.scan"),
+    ("scan", "bfloat16", "Cells written in JAX, bfloat16, against JAX's scans"),
     ("ctc", "float32", "CTC, float32, against PyTorch, cuDNN and optax"),
     ("conv", "bfloat16", "Convolution, dropout, bfloat16, against PyTorch and XLA"),
 )
@@ -32,7 +33,7 @@ def draw(results: Results, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     panels = [_bars(results, suite, dtype) for suite, dtype, _ in _PANELS]
-    figure = Figure(figsize=(9, 10), layout="constrained")
+    figure = Figure(figsize=(9, 13), layout="constrained")
     rows = figure.subplots(len(panels), sharex=True, height_ratios=list(map(len, panels)))
     for axes, bars, (suite, _, title) in zip(rows, panels, _PANELS, strict=True):
         ratios, names = zip(*bars, strict=True)

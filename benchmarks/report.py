@@ -12,6 +12,7 @@ from benchmarks import chart, floors
 from benchmarks.__main__ import SUITES
 from benchmarks.contenders import DTYPES, OURS
 from benchmarks.tables import (
+    ASIDE,
     Match,
     Results,
     card,
@@ -43,6 +44,11 @@ def _memory(found: Match | None) -> str:
 def _compile_time(found: Match | None) -> str:
     seconds = found and found.ours.get("compile_seconds")
     return f"{seconds:.1f}" if seconds else ""
+
+
+def _hoisted(case: dict[str, Any], train: Match | None) -> str:
+    rows = [row for row in case["rows"] if row["library"] == ASIDE and "failure" not in row]
+    return f"{time_cell(rows[0])}: {Match(train.ours, rows).ratio:.2f}" if train and rows else ""
 
 
 def _share(case: dict[str, Any], forward: Match | None) -> str:
@@ -77,6 +83,7 @@ def _table(cases: Results) -> str:
                     "Train": time_cell(train.ours) if train else "",
                     "Train ratio": _ratio(train),
                     "Best peer": f"{peer_name(best)}: {time_cell(best)}" if best else "",
+                    "Hoisted": _hoisted(case, train),
                     "MB, ours / peer": _memory(train),
                     "Compile, s": _compile_time(train),
                     "Share": _share(case, forward),
@@ -100,6 +107,10 @@ def _means(cases: Results) -> str:
     return markdown(["Geometric mean of the ratios", "Forward", "Train"], lines)
 
 
+def _scan_mean(results: Results) -> float:
+    return statistics.geometric_mean(_ratios(_suite(results, "scan"), "bfloat16", "train"))
+
+
 def _section(results: Results, suite: str) -> str:
     """Names the cases that are missing, and gives a mean only if none is."""
     cases = _suite(results, suite)
@@ -109,6 +120,7 @@ def _section(results: Results, suite: str) -> str:
     parts = [
         cases and f"On an {cards(cases.values())}, at {commits}.",
         suite == "rnn" and not missing and _means(cases),
+        suite == "scan" and not missing and f"The geometric mean is {_scan_mean(results):.2f}.",
         cases and _table(cases),
         "-" not in suite and shapes and markdown(["Case", "Shape"], shapes),
         missing
@@ -131,6 +143,8 @@ def _headline(results: Results) -> str:
         f"trains {train('model/recogniser')} as the best of PyTorch with cuDNN and Flax with "
         "optax. "
         f"CTC on characters is {train('ctc/chars')} as the best of PyTorch, cuDNN and optax. "
+        f"Ten cells written in JAX train {chart.label(_scan_mean(results))} times as fast through "
+        "`so.scan` as through JAX's own scans, again as a geometric mean. "
         "[Performance](docs/performance.md) has the method and every case.",
         100,
     )
