@@ -127,6 +127,11 @@ def products_with_vectors(w, h, x):
     return (gate * h + x,) * 2
 
 
+def weights_in_the_carry(_, carry, x):
+    w, h = carry
+    return (w, jnp.tanh(h @ w + x)), h @ w
+
+
 def the_last_input(w, carry, x):
     h, previous = carry
     return (jnp.tanh(h @ w + x - previous), x), (h, w[0], 1.5, x)
@@ -152,6 +157,7 @@ def a_complex_cell(w, z, x):
         (one_array_of_two_states, {"init": normal(0, 3, 16)}),
         (a_rate_for_each_row, {"init": (H, H[:, 0])}),
         (products_with_vectors, {}),
+        (weights_in_the_carry, {"init": (W, H), "weights": None}),
         (the_last_input, {"init": (H, H), "reverse": True}),
         (dropout_from_keys, {"xs": (X, np.arange(5, dtype=np.int32))}),
         (a_complex_cell, {"init": np.complex64(H * 1j)}),
@@ -190,6 +196,24 @@ def test_without_a_gpu_it_is_lax_scan_but_lowers_to_the_kernels_for_cuda(monkeyp
         assert_equal(*(jax.jit(gradient(scan))(W, H, X) for scan in (so.scan, lax.scan)))
         text = lowered_for_cuda(gradient(so.scan), W, H, X)
     assert handlers_in(text) == ["scan"] * 2 and "stablehlo.while" not in text
+
+
+def test_results_are_as_weakly_typed_as_lax_scans():
+    arguments = lambda c, _: ((c[0] + 1.0, 2 * c[1], c[2] / 2), c[1]), (0.0, 1, H), None, 4
+    found, expected = so.scan(*arguments), lax.scan(*arguments)
+    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
+    assert_equal(found, expected)
+
+
+def test_an_unused_output_with_an_infinite_slope_spoils_no_gradient(generated):
+    def gradient(how):
+        def step(h, x):
+            h = jax.nn.relu(h / 2 + x)
+            return h, jnp.sqrt(h)
+
+        return jax.grad(lambda x: so.scan(step, H, x, implementation=how)[0].sum())(X)
+
+    assert_close(gradient(generated), gradient("xla"), 1e-6)
 
 
 def test_a_python_number_takes_the_steps_dtype():

@@ -14,6 +14,13 @@ from jax_seqops._scan import fusion
 from jax_seqops._scan.graph import Unfusable
 
 
+def _as_weak_as(x: jax.Array, wanted: Any) -> jax.Array:
+    """What `lax.scan` makes of Python's numbers takes the dtype of whatever it meets later."""
+    if not wanted.weak_type:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
 class _Problem:
     """A scan's arguments, which `lax.scan` has checked, with the types that it gives them."""
 
@@ -45,7 +52,8 @@ class _Problem:
 
     def run(self, fused: fusion.Fusion, reverse: bool, how: checks.Implementation) -> Any:
         found = fused(jax.tree.leaves(self.carry()), jax.tree.leaves(self.xs), reverse, how)
-        return jax.tree.unflatten(jax.tree.structure(self.types), jax.tree.leaves(found))
+        types, tree = jax.tree.flatten(self.types)
+        return jax.tree.unflatten(tree, map(_as_weak_as, jax.tree.leaves(found), types))
 
 
 def _fuses_everywhere() -> bool:

@@ -22,7 +22,7 @@ def fuse(jaxpr: Any, carries: int, steps: Any) -> "Fusion":
     """Raises `Unfusable` if the step cannot run on the kernels."""
     step = Step(jaxpr, carries)
     if not step.carry:
-        raise Unfusable("the step has no carry, so `jax.vmap` can run it")
+        raise Unfusable("the step changes no carry, so `jax.vmap` can run it")
     try:
         return Fusion(split.loop_of(step, with_neighbours=True), steps)
     except Unfusable:
@@ -89,6 +89,8 @@ class Fusion:
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         loop, cell, grid, steps = self.loop, self.cell, self.grid, self._steps
         step, outside = loop.step, split.Outside(loop.step, xs)
+        given = dict(zip(step.given_carry, carry, strict=True))
+        outside.values |= {var: x for var, x in given.items() if var not in step.carry}
 
         def stacked(variables: Sequence[Any], values: Sequence[Any]) -> jax.Array | None:
             pairs = zip(variables, values, strict=True)
@@ -106,7 +108,7 @@ class Fusion:
             Config(self.passes, steps, reverse),
             implementation,
             no_kernel_for=None,
-            x=stacked(step.carry, carry),
+            x=stacked(step.carry, [given[var] for var in step.carry]),
             constants=stacked(loop.constants, outside.compute(loop.constants)),
             **{
                 f"input{i}": arrange.to_kernel(x, self._axes[var], grid, steps, sequence.per_unit)
@@ -126,7 +128,8 @@ class Fusion:
         ]
         parts = jax.lax.split(found["state"][:, None], self._carry_floats, 3)
         states = zip(step.carry, parts, strict=True)
-        return [_typed_as(restored(var, x)[0], var.aval, 0) for var, x in states], ys
+        last = given | {var: _typed_as(restored(var, x)[0], var.aval, 0) for var, x in states}
+        return list(last.values()), ys
 
 
 def _typed_as(x: jax.Array, aval: Any, leading: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """Flat lists of a jaxpr's equations: inlining, pruning, and running them."""
 
 import os
+import pathlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 """Primitives that only call a jaxpr, and the parameter that holds it."""
 CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
-source_info_util.register_exclusion(os.path.dirname(__file__))
+# No line of this package is the user's.
+source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
 
 
 class Unfusable(Exception):

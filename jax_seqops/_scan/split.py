@@ -79,21 +79,24 @@ def _with_producers(step: Step, loop: list[Eqn], any_arithmetic: bool) -> list[E
     return added[::-1] + loop
 
 
-def _with_consumers(step: Step, loop: list[Eqn], any_arithmetic: bool) -> list[Eqn]:
-    """Adds the cheap equations that turn one of the loop's values into another of its shape."""
+def _with_consumers(step: Step, loop: list[Eqn]) -> list[Eqn]:
+    """Adds the casts of the loop's values, which make its outputs smaller.
+
+    Any other function could have an infinite slope. The kernel would multiply that by the zero
+    cotangent of a `y` that the loss does not use.
+    """
     loop, defined = list(loop), {*step.carry, *(var for eqn in loop for var in eqn.outvars)}
     after = graph.needed_for(step.ys, step.eqns, defined)
     uses = collections.Counter(
         itertools.chain(graph.variables(step.ys), *(graph.variables(e.invars) for e in after))
     )
     for eqn in after:
-        varying = [v for v in graph.variables(eqn.invars) if step.reads(v) > Reads.INVARIANTS]
+        is_cast = eqn.primitive.name in ("convert_element_type", "real", "imag")
         if (
-            len(varying) == 1
-            and varying[0] in defined
-            and uses[varying[0]] == 1
-            and [var.aval.shape for var in eqn.outvars] == [varying[0].aval.shape]
-            and _is_cheap(eqn, any_arithmetic)
+            is_cast
+            and _is_cheap(eqn, True)
+            and graph.identity(eqn.invars[0]) in defined
+            and uses[eqn.invars[0]] == 1
         ):
             loop.append(eqn)
             defined.update(eqn.outvars)
@@ -107,7 +110,7 @@ def loop_of(step: Step, with_neighbours: bool) -> Loop:
     if with_neighbours:
         # Without an exchange, a kernel waits for memory and has time for any arithmetic.
         alone = not any(eqn.primitive.name in ("dot_general", "reduce_sum") for eqn in eqns)
-        eqns = _with_producers(step, _with_consumers(step, eqns, alone), alone)
+        eqns = _with_producers(step, _with_consumers(step, eqns), alone)
     defined = {*step.carry, *(var for eqn in eqns for var in eqn.outvars)}
     read = graph.variables([*(v for eqn in eqns for v in _operands(step, eqn)), *step.new_carry])
     read = [var for var in read if var not in defined]

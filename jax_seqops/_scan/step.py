@@ -26,10 +26,13 @@ class Step(graph.Graph):
 
     def __init__(self, jaxpr: Any, carries: int) -> None:
         super().__init__()
-        self.carry, self.xs = jaxpr.invars[:carries], jaxpr.invars[carries:]
+        self.given_carry, self.xs = jaxpr.invars[:carries], jaxpr.invars[carries:]
+        # A part of the carry that is only passed on, such as the weights, is invariant.
+        changing = [i for i in range(carries) if jaxpr.outvars[i] is not jaxpr.invars[i]]
+        self.carry = [self.given_carry[i] for i in changing]
         self._reads = dict.fromkeys(self.carry, Reads.CARRY) | dict.fromkeys(self.xs, Reads.INPUTS)
         results = self.inline(jaxpr, jaxpr.invars)
-        self.new_carry, self.ys = results[:carries], results[carries:]
+        self.new_carry, self.ys = [results[i] for i in changing], results[carries:]
         for products in self._products_of_one_input():
             self._join(products)
 
