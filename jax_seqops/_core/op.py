@@ -181,9 +181,10 @@ class Op:
             varied, fixed = operands
             if self._self_adjoint:
                 return self._outer(call, moving | fixed)
-            return jax.jvp(lambda v: self._outer.reference(call, v | fixed), (varied,), (moving,))[
-                1
-            ]
+            _, found = jax.jvp(
+                lambda v: self._outer.reference(call, v | fixed), (varied,), (moving,)
+            )
+            return found
 
         config = self._for_gradients(call.config, tuple(varied))
         trained = dataclasses.replace(call, config=config, wrt=tuple(varied))

@@ -23,6 +23,16 @@ from jax_seqops._rnn.products import Products
 from jax_seqops._rnn.weights import ARRAY_FIELDS, GATES
 
 
+def workspace_for(gates: int, units: int, directions: int, dtype: Any, backward: bool) -> Workspace:
+    """Enough for any plan of the recurrent planner, on any card."""
+    size = dtype.itemsize
+    terms = extension.kernels().rnn_workspace_terms(gates, units, directions, size, backward)
+    return Workspace(
+        lambda rows: sum(each * jax.core.min_dim(rows, most) for each, most in terms),
+        least_bytes=directions * gates * units**2 * size,
+    )
+
+
 class _Layer:
     """The sizes of one call, and its operands in the form that the kernels take."""
 
@@ -115,14 +125,7 @@ class _Layer:
         }
 
     def workspace(self, backward: bool) -> Workspace:
-        size = self.dtype.itemsize
-        terms = extension.kernels().rnn_workspace_terms(
-            self.gates, self.units, self.directions, size, backward
-        )
-        return Workspace(
-            lambda rows: sum(each * jax.core.min_dim(rows, most) for each, most in terms),
-            least_bytes=self.directions * self.gates * self.units**2 * size,
-        )
+        return workspace_for(self.gates, self.units, self.directions, self.dtype, backward)
 
     def sequence(self, count: int = 1) -> Result:
         return Result((self.steps, self.directions, count * self.units), self.dtype)

@@ -35,6 +35,7 @@ class _Problem:
         if hasattr(self.steps, "__index__"):
             self.steps = int(self.steps)
 
+    @functools.cached_property
     def carry(self) -> Any:
         def promoted(x: Any, wanted: Any) -> Any:
             return jnp.asarray(x) if jax.typeof(x).dtype == wanted.dtype else jnp.asarray(x, wanted)
@@ -47,11 +48,11 @@ class _Problem:
 
     def fuse(self) -> fusion.Fusion:
         first = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), self.xs)
-        jaxpr = jax.make_jaxpr(self._f)(self.carry(), first)
+        jaxpr = jax.make_jaxpr(self._f)(self.carry, first)
         return fusion.fuse(jaxpr, len(jax.tree.leaves(self._init)), self.steps)
 
     def run(self, fused: fusion.Fusion, reverse: bool, how: checks.Implementation) -> Any:
-        found = fused(jax.tree.leaves(self.carry()), jax.tree.leaves(self.xs), reverse, how)
+        found = fused(jax.tree.leaves(self.carry), jax.tree.leaves(self.xs), reverse, how)
         types, tree = jax.tree.flatten(self.types)
         return jax.tree.unflatten(tree, map(_as_weak_as, jax.tree.leaves(found), types))
 

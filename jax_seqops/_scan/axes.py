@@ -228,10 +228,7 @@ class Inference:
         if not all(jnp.issubdtype(a.aval.dtype, jnp.floating) for a in (*eqn.invars, *eqn.outvars)):
             raise Unfusable("has a kernel only for real floats", eqn)
         contracted, batch = ((r[1 - side], r[side]) for r in eqn.params["dimension_numbers"])
-        own, others = (
-            [i for i in range(atom.aval.ndim) if i not in (*contracted[k], *batch[k])]
-            for k, atom in enumerate((operand, matrix))
-        )
+        own, others = graph.free_axes(eqn, 1 - side), graph.free_axes(eqn, side)
         axes, matrix_axes = self[operand], [Factor(size) for size in matrix.aval.shape]
         for i, j in (*zip(*contracted, strict=True), *zip(*batch, strict=True)):
             matrix_axes[j] = axes[i]

@@ -85,17 +85,12 @@ class _Writer:
         self.crossing: dict[str, dict[Atom, int]] = {"prepared": {}, "kept": {}}
         self._in_scope: dict[int, set[Atom]] = {}
 
-        read = set(graph.inputs_of(program.eqns, self._results()))
+        read = set(graph.inputs_of(program.eqns, program.results))
         self.loads = [entry for entry in self._lanes(program.loads) if entry[0] in read]
         self._give("constants", enumerate(program.constants), _ALWAYS)
         self._give("loaded", enumerate(atom for atom, _ in self.loads), _PREPARED)
         self._give("state", enumerate(program.state), 0)
         self.rounds = self._schedule()
-
-    def _results(self) -> list[Atom]:
-        program = self._program
-        stored = [atom for column in program.stores.values() for atom in column.atoms]
-        return [*program.new_state, *stored, *(a for e in program.exchanges for a in e.sent)]
 
     @staticmethod
     def _lanes(columns: dict[str, Column]) -> list[tuple[Atom, str]]:

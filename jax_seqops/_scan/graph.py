@@ -54,6 +54,12 @@ def identity(atom: Atom) -> Any:
     return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal(atom) else atom
 
 
+def free_axes(product: Eqn, side: int) -> list[int]:
+    """Those of a `dot_general`'s operand that are neither contracted nor batch axes."""
+    taken = [axis for role in product.params["dimension_numbers"] for axis in role[side]]
+    return [axis for axis in range(product.invars[side].aval.ndim) if axis not in taken]
+
+
 class Graph:
     """Equations in order, with calls inlined, and none of them twice."""
 

@@ -29,9 +29,15 @@ MOST_GATES = 8
 class Block:
     """The part of a product's matrix that one lane of its operand meets."""
 
+    eqn: Eqn
     product: axes.Product
+    gates: int
     batch_lane: int
     contracted_lane: int
+
+
+def _gates_of(blocks: Iterable[Block]) -> int:
+    return sum(block.gates for block in blocks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +70,6 @@ class Lanes:
         self._count, self._totals = 0, 0
         self._instructions: list[_Instruction] = []
         self._joined: dict[int, int] = {}
-        self._gates: list[list[int]] = []
-        self._eqns: list[list[Eqn]] = []
         self.matrices: list[list[Block]] = []
 
         given = [*step.carry, *loop.constants, *loop.inputs]
@@ -172,25 +176,22 @@ class Lanes:
         results = np.zeros((*counts[:2], gates), int)
         for batch, free in np.ndindex(*counts[:2]):
             terms = [
-                self._times_block(eqn, value, Block(product, batch, lane), gates)
+                self._times_block(value, Block(eqn, product, gates, batch, lane))
                 for lane, value in enumerate(values.reshape(counts)[batch, free])
             ]
             results[batch, free] = [self._emit(_add, some, 1)[0] for some in np.transpose(terms)]
         return results.swapaxes(1, 2) if product.matrix_first else results
 
-    def _times_block(self, eqn: Eqn, value: int, block: Block, gates: int) -> np.ndarray:
+    def _times_block(self, value: int, block: Block) -> np.ndarray:
         if value not in self._joined:
             index = len(self.matrices)
             (self._joined[value],) = self._emit(lambda on, x: [on.product(index, x)], [value], 1)
-            for of_products in (self.matrices, self._gates, self._eqns):
-                of_products.append([])
-        index = list(self._joined).index(value)
-        first = sum(self._gates[index])
-        self.matrices[index].append(block)
-        self._gates[index].append(gates)
-        self._eqns[index].append(eqn)
-        if sum(map(sum, self._gates)) > MOST_GATES:
-            raise Unfusable(f"brings the products to more than {MOST_GATES} gates", eqn)
+            self.matrices.append([])
+        blocks = self.matrices[list(self._joined).index(value)]
+        first, gates = _gates_of(blocks), block.gates
+        blocks.append(block)
+        if sum(map(_gates_of, self.matrices)) > MOST_GATES:
+            raise Unfusable(f"brings the products to more than {MOST_GATES} gates", block.eqn)
         return self._emit(lambda _, all: all[first : first + gates], [self._joined[value]], gates)
 
     def sequence(self, var: Atom, may_be_per_row: bool = False) -> Sequence:
@@ -226,7 +227,7 @@ class Lanes:
             found = {np.dtype(atom.aval.dtype) for atom in atoms}
             return found.pop() if len(found) == 1 else np.dtype(np.float32)
 
-        eqns = [eqn for some in self._eqns for eqn in some]
+        eqns = [block.eqn for blocks in self.matrices for block in blocks]
         dtype = widest(atom for eqn in eqns for atom in eqn.invars)
         precisions = [eqn.params["precision"] for eqn in eqns]
         return Cell(
@@ -236,8 +237,8 @@ class Lanes:
             inputs=tuple(self.sequence(var, may_be_per_row=True) for var in loop.inputs),
             outputs=tuple(self.sequence(var) for var in loop.outputs),
             products=tuple(
-                Sequence(sum(gates), widest(eqn.outvars[0] for eqn in some))
-                for gates, some in zip(self._gates, self._eqns, strict=True)
+                Sequence(_gates_of(blocks), widest(block.eqn.outvars[0] for block in blocks))
+                for blocks in self.matrices
             ),
             totals=self._totals,
             dtype=dtype,

@@ -47,6 +47,12 @@ class Pass:
     twins: dict[str, str]
     """Results that are not stored, as each equals one that is."""
 
+    @property
+    def results(self) -> list[Atom]:
+        """All that a step keeps, stores or sends."""
+        stored = [atom for column in self.stores.values() for atom in column.atoms]
+        return [*self.new_state, *stored, *(atom for e in self.exchanges for atom in e.sent)]
+
 
 class _Arguments(NamedTuple):
     state: Floats
@@ -249,9 +255,7 @@ class Passes:
 
     def _to_save(self, backward: Pass, operands: Iterable[Column]) -> dict[str, Column]:
         """Saves a sum such as `x + h @ w` in place of its terms, where nothing else reads them."""
-        given, kinds = self._given[0], self._leaves()
-        results = [*backward.new_state, *(a for c in backward.stores.values() for a in c.atoms)]
-        results += [atom for exchange in backward.exchanges for atom in exchange.sent]
+        given, kinds, results = self._given[0], self._leaves(), backward.results
         uses = collections.Counter(
             graph.variables(results) + [v for e in backward.eqns for v in graph.variables(e.invars)]
         )

@@ -12,6 +12,7 @@ from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn.barriers import own_buffers
+from jax_seqops._rnn.primitives import workspace_for
 from jax_seqops._rnn.products import Products
 from jax_seqops._scan import chunks, emit, lanes, reference
 from jax_seqops._scan.cell import Cell, Sequence
@@ -76,11 +77,11 @@ def _launch(
 ) -> tuple[jax.Array, Arrays]:
     """From each chunk's first state `[B, heads, chunks, floats, H]` to its last, and the stores."""
     cell, (batch, heads, _, _, units) = config.passes.cell, state.shape
-    code, size = emit.code_for(cell, program, backward), cell.dtype.itemsize
+    code = emit.code_for(cell, program, backward)
     matrices = [arrays[f"matrix{i}"] for i in range(len(cell.products))]
-    terms, gates = [], max(cell.gates, 1)
+    workspace = Workspace(lambda rows: 0, least_bytes=0)
     if code.products or code.totals:
-        terms = extension.kernels().rnn_workspace_terms(gates, units, heads, size, backward)
+        workspace = workspace_for(max(cell.gates, 1), units, heads, cell.dtype, backward)
     state, *stored = launch(
         "scan",
         [
@@ -101,10 +102,7 @@ def _launch(
             "exact": cell.exact,
             **_needs(cell, code),
         },
-        workspace=Workspace(
-            lambda rows: sum(each * jax.core.min_dim(rows, most) for each, most in terms),
-            least_bytes=heads * gates * units**2 * size,
-        ),
+        workspace=workspace,
     )
     found = dict(zip(program.stores, stored, strict=True))
     return state, found | {name: found[twin] for name, twin in program.twins.items()}

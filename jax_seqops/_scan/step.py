@@ -2,6 +2,7 @@
 
 import collections
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,6 +56,11 @@ class Step(graph.Graph):
         self._reads.update(dict.fromkeys(results, self.reads(*eqn.invars)))
         return results
 
+    def _add_traced(self, function: Any, arguments: Sequence[Atom], replaced: Eqn) -> list[Atom]:
+        """Adds the equations of `function(*arguments)`, under the line of the one they replace."""
+        jaxpr = jax.make_jaxpr(function)(*(atom.aval for atom in arguments))
+        return self.inline(jaxpr, arguments, replaced.source_info)
+
     def _product_in_parts(self, eqn: Eqn) -> list[Atom] | None:
         """Makes `h @ w[:H] + x @ w[H:]` of `concatenate([h, x]) @ w`."""
         side = self.reads(eqn.invars[1]) == Reads.CARRY
@@ -80,18 +86,13 @@ class Step(graph.Graph):
                 terms.append(eqn.primitive.bind(*pair[:: -1 if side else 1], **eqn.params))
             return sum(terms[1:], terms[0])
 
-        arguments = [matrix, *joined.invars]
-        jaxpr = jax.make_jaxpr(in_parts)(*(atom.aval for atom in arguments))
-        return self.inline(jaxpr, arguments, eqn.source_info)
+        return self._add_traced(in_parts, [matrix, *joined.invars], eqn)
 
     def _product_as_sum(self, eqn: Eqn) -> list[Atom] | None:
         """Makes `(h * w).sum(-1)` of a product with a vector, such as a gate for a whole row."""
         contracted, batch = eqn.params["dimension_numbers"]
         shapes, result = [atom.aval.shape for atom in eqn.invars], eqn.outvars[0].aval
-        free = [
-            [i for i in range(len(shape)) if i not in (*contracted[k], *batch[k])]
-            for k, shape in enumerate(shapes)
-        ]
+        free = [graph.free_axes(eqn, k) for k in range(2)]
         vectors = [all(shapes[k][i] == 1 for i in free[k]) for k in range(2)]
         others = [k for k in range(2) if self.reads(eqn.invars[1 - k]) == Reads.CARRY]
         if not any(vectors[k] for k in others) or all(shapes[0][i] == 1 for i in contracted[0]):
@@ -107,8 +108,7 @@ class Step(graph.Graph):
             terms *= jnp.expand_dims(b, range(first, middle))
             return lax.reduce_sum(terms, range(result.ndim, terms.ndim))
 
-        jaxpr = jax.make_jaxpr(as_sum)(*(atom.aval for atom in eqn.invars))
-        return self.inline(jaxpr, eqn.invars, eqn.source_info)
+        return self._add_traced(as_sum, eqn.invars, eqn)
 
     def _products_of_one_input(self) -> list[list[Eqn]]:
         """Such as `x @ w` for each gate's own `w`."""
@@ -129,9 +129,7 @@ class Step(graph.Graph):
             whole = first.primitive.bind(x, jnp.concatenate(matrices, 1), **first.params)
             return jnp.split(whole, len(matrices), -1)
 
-        arguments = [first.invars[0], *(eqn.invars[1] for eqn in products)]
-        jaxpr = jax.make_jaxpr(joined)(*(atom.aval for atom in arguments))
-        self.inline(jaxpr, arguments, first.source_info)
+        self._add_traced(joined, [first.invars[0], *(eqn.invars[1] for eqn in products)], first)
         (*added, last), earlier = self.eqns[count:], self.eqns[:count]
         last = last.replace(outvars=[eqn.outvars[0] for eqn in products])
         self.producers.update(dict.fromkeys(last.outvars, last))
