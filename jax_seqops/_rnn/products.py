@@ -31,6 +31,10 @@ class Products:
             # this more precise form, whose few extra microseconds are lost among so many steps.
             precision = lax.DotAlgorithmPreset.BF16_BF16_F32_X3
         dtype = self.dtype if wanted == self.dtype else jnp.float32
+        if isinstance(self.largest, int) and self.largest <= 8**3 and self.dtype.itemsize == 2:
+            # XLA pads every axis of a 16-bit product to 8, for each of a `vmap`'s many layers.
+            a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+            return jnp.einsum(equation, a, b, precision=lax.Precision.HIGHEST).astype(dtype)
         return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=dtype)
 
     def weight_gradient(self, x: jax.Array, d_gates: jax.Array, wanted: Any) -> jax.Array:
