@@ -52,6 +52,17 @@ def test_random_steps(generated, seed):
     check_random_step(stress.Draw(seed), generated, large=False)
 
 
+@pytest.mark.parametrize("name, totals", [("norm_gru", [2, 1]), ("norm_lstm", [4, 2])])
+def test_the_gradient_of_a_norm_needs_one_round_of_totals(name, totals):
+    weights, init, xs, step = CELLS[name](arrays(np.float32), 5, 3, 12)
+
+    def loss(weights):
+        return so.scan(functools.partial(step, weights), init, xs, implementation="cuda")[1].sum()
+
+    text = lowered_for_cuda(jax.grad(loss), weights)
+    assert [int(count) for count in re.findall(r"totals = (\d+)", text)] == totals
+
+
 @pytest.mark.parametrize("name", ["rotating", "min_gru", "independent"])
 def test_chunks_of_time(generated, name):
     weights, *others = CELLS[name](arrays(np.float32), 531, 2, 6)

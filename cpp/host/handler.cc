@@ -25,8 +25,8 @@ namespace {
 void require_one_float_dtype(std::span<const BufferInfo> buffers) {
   const auto first = std::ranges::find(buffers, true, &BufferInfo::is_any_float);
   for (const BufferInfo& info : buffers) {
-    if (info.is_any_float && info.buffer->element_count() &&
-        info.buffer->element_type() != first->buffer->element_type())
+    if (info.is_any_float && info.buffer.element_count() &&
+        info.buffer.element_type() != first->buffer.element_type())
       throw std::runtime_error("the data and weights of a call differ in dtype");
   }
 }
@@ -35,12 +35,12 @@ void require_one_float_dtype(std::span<const BufferInfo> buffers) {
 void poison_results(Stream& stream, std::span<const BufferInfo> buffers) {
   for (const BufferInfo& result : buffers) {
     if (!result.is_result) continue;
-    void* data = result.buffer->untyped_data();
+    void* data = result.buffer.untyped_data();
     const bool in_place = std::ranges::any_of(buffers, [&](const BufferInfo& other) {
-      return other.buffer && !other.is_result && other.buffer->element_count() &&
-             other.buffer->untyped_data() == data;
+      return !other.is_result && other.buffer.element_count() &&
+             other.buffer.untyped_data() == data;
     });
-    if (!in_place) stream.fill(data, 0xff, result.buffer->size_bytes());
+    if (!in_place) stream.fill(data, 0xff, result.buffer.size_bytes());
   }
 }
 

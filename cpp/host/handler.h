@@ -27,9 +27,10 @@ using Stage = ffi::ExecutionStage;
 
 // What is checked or filled alike in all calls.
 struct BufferInfo {
-  const ffi::AnyBuffer* buffer;  // null for an operand that was left out, and for `More`
+  ffi::AnyBuffer buffer;
   bool is_result, is_any_float;
 };
+using BufferInfos = std::vector<BufferInfo>;
 
 ffi::Error run_stage(Stage stage, ffi::Context context, const Attributes& attributes,
                      std::span<const BufferInfo> buffers,
@@ -47,7 +48,9 @@ template <class T>
 struct Declaration<In<T>> {
   using Given = In<T>;
   static auto add_to(auto&& binding) { return std::move(binding).template Arg<In<T>>(); }
-  static BufferInfo info(const Given& given) { return {&given.buffer, false, std::is_void_v<T>}; }
+  static void list(const Given& given, BufferInfos& all) {
+    all.push_back({given.buffer, false, std::is_void_v<T>});
+  }
   static In<T> with(const Given& given, LeadingAxes axes) { return {{given.buffer, axes}}; }
 };
 
@@ -55,8 +58,8 @@ template <class T>
 struct Declaration<std::optional<In<T>>> {
   using Given = std::optional<In<T>>;
   static auto add_to(auto&& binding) { return std::move(binding).template OptionalArg<In<T>>(); }
-  static BufferInfo info(const Given& given) {
-    return given ? Declaration<In<T>>::info(*given) : BufferInfo{};
+  static void list(const Given& given, BufferInfos& all) {
+    if (given) Declaration<In<T>>::list(*given, all);
   }
   static Given with(const Given& given, LeadingAxes axes) {
     return given ? Declaration<In<T>>::with(*given, axes) : given;
@@ -67,7 +70,9 @@ template <class T>
 struct Declaration<Out<T>> {
   using Given = ffi::Result<Out<T>>;
   static auto add_to(auto&& binding) { return std::move(binding).template Ret<Out<T>>(); }
-  static BufferInfo info(const Given& given) { return {&given->buffer, true, std::is_void_v<T>}; }
+  static void list(const Given& given, BufferInfos& all) {
+    all.push_back({given->buffer, true, std::is_void_v<T>});
+  }
   static Out<T> with(const Given& given, LeadingAxes axes) { return {{given->buffer, axes}}; }
 };
 
@@ -81,7 +86,10 @@ struct Declaration<More<Remaining>> {
       return std::move(binding).RemainingRets();
     }
   }
-  static BufferInfo info(const Given&) { return {}; }
+  static void list(const Given& given, BufferInfos& all) {
+    for (size_t i = 0; i < given.size(); ++i)
+      all.push_back({with(given, {})[i].buffer, std::is_same_v<Remaining, ffi::RemainingRets>});
+  }
   static More<Remaining> with(const Given& given, LeadingAxes axes) { return {given, axes}; }
 };
 
@@ -98,7 +106,9 @@ template <Stage kStage, class... Parameters>
 const ffi::Ffi& bind(void (*run)(const Call&, Parameters...)) {
   const auto call = [run](ffi::Context context, ffi::Dictionary dictionary,
                           typename Declaration<Parameters>::Given... given) {
-    const BufferInfo buffers[] = {Declaration<Parameters>::info(given)...};
+    BufferInfos buffers;
+    buffers.reserve(sizeof...(given));
+    (Declaration<Parameters>::list(given, buffers), ...);
     return run_stage(kStage, context, Attributes(dictionary), buffers,
                      [&](const Call& call, LeadingAxes axes) {
                        run(call, Declaration<Parameters>::with(given, axes)...);

@@ -42,8 +42,6 @@ void run(const Call& call, In<float> first_state, In<AnyFloat> clock, In<AnyFloa
   };
   for (size_t i = 0; i < loads.size(); ++i) add(loads[i]);
   for (size_t i = 0; i + 1 < stores.size(); ++i) add(stores[i]);
-  for (size_t i = 0; call.integer_or("poison", 0) && i < stores.size(); ++i)
-    call.stream.fill(stores[i].data(), 0xff, stores[i].bytes());
   run_cell(p, rnn::overrides_for(call, layers.backward), call.stream);
 }
 

@@ -29,13 +29,15 @@ void run_elementwise(const Problem& p, const rnn::Overrides& overrides, Stream& 
   // Two sets of loads must fit the registers, and long unrolled code is slow to compile.
   const int most = std::min(64 / (std::max(p.needs.loads, 1) * count),
                             places >= busy || p.arrays.chunks > 1 ? 8 : 32);
-  const int depth = std::bit_floor(unsigned(std::max(most, 1)));
+  const int depth = overrides.stack ? overrides.stack : std::bit_floor(unsigned(std::max(most, 1)));
   require_aligned_units(p, count, stream);
+  const int64_t stride = (p.arrays.reverse ? -places : places) / units;
   const std::string config = "struct Config {\n  using Cell = scan::Cell;\n" +
                              constants({{"int kUnits", units},
                                         {"int kDirections", p.layers.directions},
                                         {"int kLoadedArrays", p.loaded_arrays}}) +
-                             "};\n";
+                             "  static constexpr int64_t kStride = " + std::to_string(stride) +
+                             ";\n};\n";
   stream.launch(
       {"scan/kernels/elementwise.cuh",
        instantiation("scan::elementwise_scan", "Config", count, depth),

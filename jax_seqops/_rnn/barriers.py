@@ -29,7 +29,7 @@ def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array,
 
 
 def own_operands(operands: Arrays) -> Arrays:
-    """`own_buffers` for a layer with products in plain JAX. What has 16 bits is converted anyway."""
+    """For a layer with products in plain JAX. What has 16 bits is converted anyway."""
     wide = {name: a for name, a in operands.items() if a.dtype.itemsize >= 4}
     weights = own_buffers({name: a for name, a in wide.items() if name.startswith("w_")})
     if "x" not in wide:

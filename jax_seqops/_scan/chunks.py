@@ -12,10 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_seqops._scan import graph, passes
+from jax_seqops._scan import graph, linear
 from jax_seqops._scan.cell import Floats, Sequence
-from jax_seqops._scan.graph import Atom
-from jax_seqops._scan.passes import Column, Pass
+from jax_seqops._scan.program import Column, Pass, pruned
 
 _MOST_STATES, _LEAST_STEPS, _MOST_CHUNKS, _LEAST_CHUNKS = 4, 64, 64, 8
 _ENOUGH_THREADS = 1 << 16
@@ -29,31 +28,6 @@ def count(places: Any, steps: Any) -> int:
     return most if most >= _LEAST_CHUNKS else 1
 
 
-def _linear_part(program: Pass, states: int, flat: graph.Graph, column: list[Atom]) -> Any:
-    """Adds the equations that take `column` through a step without its offsets, if it is affine."""
-    moved = dict(zip(program.state[:states], column, strict=True))
-
-    def read(atom: Atom) -> Atom:
-        zero = core.Literal(np.float32(0), column[0].aval)
-        return zero if graph.is_literal(atom) else moved.get(atom, zero)
-
-    for eqn in graph.needed_for(program.new_state[:states], program.eqns):
-        name = eqn.primitive.name
-        varies = [not graph.is_literal(atom) and atom in moved for atom in eqn.invars]
-        if not any(varies):
-            continue
-        if name in ("add", "add_any", "sub", "neg", "stop_gradient"):
-            operands = list(map(read, eqn.invars))
-        elif name == "select_n" and not varies[0]:
-            operands = [eqn.invars[0], *map(read, eqn.invars[1:])]
-        elif (name == "mul" and not all(varies)) or (name == "div" and not varies[1]):
-            operands = [read(a) if v else a for a, v in zip(eqn.invars, varies, strict=True)]
-        else:
-            return None
-        moved[eqn.outvars[0]] = flat.add(eqn.replace(invars=operands))[0]
-    return list(map(read, program.new_state[:states]))
-
-
 def mapping_pass(program: Pass, states: int) -> Pass | None:
     """Its state is an affine map of the first `states`: the offset, and then each column."""
     if program.exchanges or states > _MOST_STATES:
@@ -61,13 +35,15 @@ def mapping_pass(program: Pass, states: int) -> Pass | None:
     flat, state, new_state = graph.Graph(), program.state[:states], program.new_state[:states]
     for _ in range(states):
         column = [core.Var(state[0].aval) for _ in range(states)]
-        if (new_column := _linear_part(program, states, flat, column)) is None:
+        given = dict(zip(state[:states], column, strict=True))
+        if (
+            new_column := linear.linear_part(program.eqns, new_state[:states], given, flat)
+        ) is None:
             return None
         state, new_state = state + column, new_state + new_column
     eqns = program.eqns + flat.eqns
-    return passes.pruned(
-        dataclasses.replace(program, eqns=eqns, state=state, new_state=new_state, stores={})
-    )
+    bare = dataclasses.replace(program, stores={}, twins={})
+    return pruned(dataclasses.replace(bare, eqns=eqns, state=state, new_state=new_state))
 
 
 def identity_map(states: int) -> np.ndarray:

@@ -13,14 +13,12 @@ from jax import lax
 from jax_seqops._scan import elementwise, graph
 from jax_seqops._scan.cell import Cell
 from jax_seqops._scan.graph import Atom, Eqn, Unfusable
-from jax_seqops._scan.passes import Column, Exchange, Pass
+from jax_seqops._scan.program import TOTALS_AT_ONCE, Column, Exchange, Pass
 
 # When a value is known. Phase 0 has the state too, and phase k what the k-th exchange brought.
 _ALWAYS, _PREPARED = -2, -1
-_TOTALS_AT_ONCE = 4
 _TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
 _STORED_TYPES = {"bfloat16": "kBfloat16", "float16": "kFloat16", "float32": "kFloat32"}
-_NO_EFFECT_ON_SCALARS = ("broadcast_in_dim", "reduce_sum", "reshape", "stop_gradient")
 _RESERVED = ("and", "or", "not", "xor")
 
 
@@ -53,7 +51,7 @@ def _type(atom: Atom) -> str:
 
 def _expression(eqn: Eqn, operands: list[str]) -> str:
     name = "add" if eqn.primitive.name == "add_any" else eqn.primitive.name
-    if name in _NO_EFFECT_ON_SCALARS or name in elementwise.IDENTITIES:
+    if name in graph.NO_EFFECT_ON_SCALARS or name in elementwise.IDENTITIES:
         return operands[0]
     if name == "convert_element_type":
         name = f"to_{_type(eqn.outvars[0])}"
@@ -125,7 +123,7 @@ class _Writer:
                 return rounds
             ready = [exchange for exchange in waiting if self._is_known(exchange.sent)]
             totals = [exchange for exchange in ready if exchange.first_gate is None]
-            rounds.append(totals[:_TOTALS_AT_ONCE] or ready[:1])
+            rounds.append(totals[:TOTALS_AT_ONCE] or ready[:1])
             waiting = [e for e in waiting if not any(e is taken for taken in rounds[-1])]
             first = 0 if self._backward else rounds[-1][0].first_gate or 0
             received = [var for exchange in rounds[-1] for var in exchange.received]

@@ -98,4 +98,7 @@ class Call:
 
 
 def _poisoned(x: jax.Array, valid: jax.Array) -> jax.Array:
-    return jnp.where(valid, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+    """As `checks.poison_with_nan`, for any array that a cell may give."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return jnp.where(valid, x, jnp.nan)
+    return jnp.where(valid, x, -1) if jnp.issubdtype(x.dtype, jnp.signedinteger) else x

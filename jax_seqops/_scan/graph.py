@@ -16,6 +16,7 @@ type Eqn = Any
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 """Primitives that only call a jaxpr, and the parameter that holds it."""
 CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+NO_EFFECT_ON_SCALARS = ("broadcast_in_dim", "reduce_sum", "reshape", "stop_gradient")
 
 # No line of this package is the user's.
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)

@@ -14,44 +14,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_seqops._scan import graph
+from jax_seqops._scan import graph, linear
 from jax_seqops._scan.cell import Cell, Floats, Sequence
 from jax_seqops._scan.graph import Atom, Eqn
+from jax_seqops._scan.program import Column, Exchange, Pass, pruned
 
 _FLOAT32 = np.dtype(np.float32)
-
-
-class Exchange(NamedTuple):
-    sent: list[Atom]
-    received: list[Atom]
-    first_gate: int | None
-    """Where its matrix starts among those of all products. `None` for a total."""
-
-
-class Column(NamedTuple):
-    """An array that a pass reads or writes, with a value for each lane."""
-
-    sequence: Sequence
-    atoms: list[Atom]
-
-
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    eqns: list[Eqn]
-    state: list[Atom]
-    new_state: list[Atom]
-    constants: list[Atom]
-    exchanges: list[Exchange]
-    loads: dict[str, Column]
-    stores: dict[str, Column]
-    twins: dict[str, str]
-    """Results that are not stored, as each equals one that is."""
-
-    @property
-    def results(self) -> list[Atom]:
-        """All that a step keeps, stores or sends."""
-        stored = [atom for column in self.stores.values() for atom in column.atoms]
-        return [*self.new_state, *stored, *(atom for e in self.exchanges for atom in e.sent)]
 
 
 class _Arguments(NamedTuple):
@@ -93,30 +61,17 @@ def _named(prefix: str, sequences: Iterable[Sequence], atoms: list[Floats]) -> d
     return {f"{prefix}{i}": Column(*pair) for i, pair in enumerate(pairs)}
 
 
-def pruned(whole: Pass) -> Pass:
-    """Without what neither the new state nor a store needs, and with nothing stored twice."""
-    stores, twins, seen = {}, {}, dict[Any, str]()
-    for name, column in whole.stores.items():
-        key = column.sequence, *map(graph.identity, column.atoms)
-        if seen.setdefault(key, name) == name:
-            stores[name] = column
-        else:
-            twins[name] = seen[key]
-    loaded = {atom for column in whole.loads.values() for atom in column.atoms}
-    roots = [*whole.new_state, *(atom for column in stores.values() for atom in column.atoms)]
-    exchanges: list[Exchange] = []
-    while True:
-        results = roots + [atom for exchange in exchanges for atom in exchange.sent]
-        eqns = graph.needed_for(results, whole.eqns, loaded)
-        read = set(graph.inputs_of(eqns, results))
-        wanted = [e for e in whole.exchanges if not read.isdisjoint(e.received)]
-        if len(wanted) == len(exchanges):
-            break
-        exchanges = wanted
-    loads = {name: c for name, c in whole.loads.items() if not read.isdisjoint(c.atoms)}
-    return dataclasses.replace(
-        whole, eqns=eqns, exchanges=exchanges, loads=loads, stores=stores, twins=twins
-    )
+def _in_arrays(groups: dict[Sequence, list[Atom]], gradients: list[Sequence]) -> dict[str, Column]:
+    """Gives saved values the shapes of the `gradients` where it can, which then overwrite them."""
+    columns, left = [], dict(groups)
+    for gradient in gradients:
+        kind = dataclasses.replace(gradient, lanes=1)
+        if len(atoms := left.get(kind, [])) >= gradient.lanes:
+            columns.append(Column(gradient, atoms[: gradient.lanes]))
+            left[kind] = atoms[gradient.lanes :]
+    for kind, atoms in left.items():
+        columns += [Column(dataclasses.replace(kind, lanes=len(atoms)), atoms)] * bool(atoms)
+    return {f"saved{i}": column for i, column in enumerate(columns)}
 
 
 class Passes:
@@ -192,6 +147,7 @@ class Passes:
 
         The forward pass saves the state and the exchanges' results, and the backward pass computes
         all else again. For a matrix's gradient, they store its operand and its result's gradient.
+        An operand that the backward pass computes anyway is stored only then, which saves memory.
         """
         cell, (given, cotangents), (found, gradients) = self.cell, self._given, self._found
         trained = [i for i in range(len(cell.products)) if f"matrix{i}" in wrt]
@@ -225,12 +181,16 @@ class Passes:
         operands = {
             f"operand{i}": Column(Sequence(1, cell.dtype), [found.operands[i]]) for i in trained
         }
+        computed = {eqn.outvars[0] for eqn in pruned(backward).eqns}
+        for name, column in list(operands.items()):
+            if graph.identity(column.atoms[0]) in computed:
+                stores[name] = operands.pop(name)
+        backward = dataclasses.replace(backward, stores=stores)
         saved = operands | self._to_save(pruned(backward), operands.values())
         loads = {n: c for n, c in saved.items() if n not in operands or self._can_load(c)}
-        return (
-            pruned(self._forward(self._eqns, given, found, saved)),
-            pruned(dataclasses.replace(backward, loads=backward.loads | loads)),
-        )
+        backward = pruned(dataclasses.replace(backward, loads=backward.loads | loads))
+        forward = pruned(self._forward(self._eqns, given, found, saved))
+        return forward, linear.with_fewer_rounds(backward)
 
     def _with_running_sums(self, terms: Floats) -> tuple[list[Eqn], Floats, Floats]:
         types = [jax.ShapeDtypeStruct((), _FLOAT32)] * len(terms)
@@ -276,5 +236,4 @@ class Passes:
         for var in graph.inputs_of(graph.needed_for(results, backward.eqns, kinds), results):
             if var in kinds and var not in stored:
                 groups.setdefault(kinds[var], []).append(var)
-        sequences = [dataclasses.replace(kind, lanes=len(some)) for kind, some in groups.items()]
-        return _named("saved", sequences, list(groups.values()))
+        return _in_arrays(groups, [column.sequence for column in backward.stores.values()])

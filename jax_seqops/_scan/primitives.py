@@ -16,7 +16,8 @@ from jax_seqops._rnn.primitives import workspace_for
 from jax_seqops._rnn.products import Products
 from jax_seqops._scan import chunks, emit, lanes, reference
 from jax_seqops._scan.cell import Cell, Sequence
-from jax_seqops._scan.passes import Pass, Passes
+from jax_seqops._scan.passes import Passes
+from jax_seqops._scan.program import Pass
 from jax_seqops._scan.reference import Config
 
 
@@ -72,6 +73,20 @@ def fits(passes: Passes, names: tuple[str, ...], units: int) -> bool:
     ) and all(len(p.loads) + len(p.stores) <= kernels.scan_most_arrays for p in programs)
 
 
+def _overwritten(config: Config, program: Pass) -> dict[int, int]:
+    """For a load that is saved for this pass alone, a store of its shape. Both are positions."""
+    found: dict[int, int] = {}
+    for at, (name, load) in enumerate(program.loads.items()):
+        if not name.startswith("saved"):
+            continue
+        twins = config.passes.training(config.wrt)[0].twins
+        fitting = (i for i, c in enumerate(program.stores.values()) if c.sequence == load.sequence)
+        free = [i for i in fitting if i not in found.values()]
+        if free and name not in (*twins, *twins.values()):
+            found[at] = free[0]
+    return found
+
+
 def _launch(
     config: Config, launch: Launcher, program: Pass, backward: bool, state: Any, arrays: Arrays
 ) -> tuple[jax.Array, Arrays]:
@@ -102,6 +117,7 @@ def _launch(
             "exact": cell.exact,
             **_needs(cell, code),
         },
+        in_place={4 + load: 1 + store for load, store in _overwritten(config, program).items()},
         workspace=workspace,
     )
     found = dict(zip(program.stores, stored, strict=True))
@@ -161,7 +177,7 @@ def _backward(
             return state[:, :, :count] if name == "x" else state[:, :, count:]
         if (index := name.removeprefix("matrix")) != name:
             # These lie time-major, and the product does not mind which axis comes first.
-            pair = saved[f"operand{index}"], stored[f"d_product{index}"]
+            pair = (saved | stored)[f"operand{index}"], stored[f"d_product{index}"]
             flat = (jax.lax.collapse(array, 3).swapaxes(0, 1) for array in pair)
             # Or XLA would merge this with the input's product, at the cost of copying both.
             operand, d_product = own_buffers(list(flat))

@@ -46,7 +46,7 @@ def run(attributes, types, steps, *arrays):
     return [x.astype(like.dtype) for x, like in zip([state, *stores], types, strict=True)]
 
 
-def launch(self, handler, operands, results, attributes, workspace):
+def launch(self, handler, operands, results, attributes, in_place, workspace):
     state, clock, matrices, constants, *loads = operands
     results = [results[0], *(marked.item for marked in results[1:])]
     types = [jax.ShapeDtypeStruct((len(clock), *r.shape), r.dtype) for r in results]

@@ -9,7 +9,7 @@ namespace seqops::scan {
 template <class Config, int kCount, int kDepth>
 __global__ __launch_bounds__(kElementwiseThreads) void elementwise_scan(
     const __grid_constant__ Arrays arrays) {
-  using Own = Units<Config, kCount>;
+  using Own = Units<Config, kCount, Config::kStride>;
   constexpr int kVectors = Config::kUnits / kCount, kHeads = Config::kDirections;
   const int chunk = blockIdx.x % arrays.chunks;
   const auto start_of = [&](int64_t k) { return int(k * arrays.steps / arrays.chunks); };
@@ -20,7 +20,7 @@ __global__ __launch_bounds__(kElementwiseThreads) void elementwise_scan(
                 start_of(chunk), start_of(chunk + 1) - start_of(chunk));
 
   auto step = own.start();
-  const auto take = [&](int index, const typename Own::Fetched& in) {
+  const auto take = [&](int64_t index, const typename Own::Fetched& in) {
     Own::prepare(step, in);
     Own::template run<0>(step);
     own.template store<0>(step, index);
@@ -32,9 +32,13 @@ __global__ __launch_bounds__(kElementwiseThreads) void elementwise_scan(
 #pragma unroll 1
   for (; first <= own.steps - kDepth; first += kDepth) {
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) now[i] = next[i], next[i] = own.fetch(first + kDepth + i);
+    for (int i = 0; i < kDepth; ++i) now[i] = next[i];
+    // The last whole batch of loads ends at the last step, and leaves those steps in the cache.
+    const int64_t ahead = min(first + kDepth, own.steps - kDepth);
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) take(first + i, now[i]);
+    for (int i = 0; i < kDepth; ++i) next[i] = own.fetch_within(ahead + i);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) take(int64_t(first) + i, now[i]);
   }
 #pragma unroll 1
   for (; first < own.steps; ++first) take(first, own.fetch(first));

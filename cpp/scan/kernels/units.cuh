@@ -28,7 +28,9 @@ using ElementOf =
                        std::conditional_t<kType == Type::kFloat16, Float16, Bfloat16>>;
 
 // `Config` gives the `Cell`, its heads as `kDirections`, and H as `kUnits`, which kCount divides.
-template <class Config, int kCount>
+// If kStride gives the heads of all rows, negative in reverse, then later steps' addresses are
+// constant offsets.
+template <class Config, int kCount, int64_t kStride = 0>
 class Units {
   using Cell = typename Config::Cell;
   static constexpr int kUnits = Config::kUnits, kHeads = Config::kDirections;
@@ -50,9 +52,8 @@ class Units {
                    int first_step, int steps)
       : real(real), steps(steps), arrays_(arrays), unit_(real ? unit : 0), chunk_(chunk) {
     place_ = real ? (arrays.first_row + row) * kHeads + head : 0;
-    stride_ = arrays.all_rows * kHeads;
-    first_ = place_ + (arrays.reverse ? arrays.steps - 1 - first_step : first_step) * stride_;
-    if (arrays.reverse) stride_ = -stride_;
+    stride_ = kStride ? kStride : arrays.all_rows * (arrays.reverse ? -kHeads : kHeads);
+    first_ = place_ + (stride_ < 0 ? first_step + 1 - arrays.steps : first_step) * stride_;
   }
 
   __device__ Step start() const {
@@ -87,8 +88,10 @@ class Units {
     });
   }
 
-  __device__ Fetched fetch(int step) const {
-    const int64_t position = position_at(min(step, steps - 1));
+  __device__ Fetched fetch(int step) const { return fetch_within(min(step, steps - 1)); }
+
+  __device__ Fetched fetch_within(int64_t step) const {
+    const int64_t position = position_at(step);
     Fetched in{};
     for_each_index<Cell::kLoads>([&]<int kI>(Index<kI>) {
       constexpr Column kColumn = Cell::load(kI);
@@ -119,7 +122,7 @@ class Units {
 
   // Writes the values that became known in that phase.
   template <int kPhase>
-  __device__ __forceinline__ void store(const Step& step, int index, bool wanted = true) const {
+  __device__ __forceinline__ void store(const Step& step, int64_t index, bool wanted = true) const {
     const int64_t position = position_at(index);
     for_each_index<Cell::kStores>([&]<int kI>(Index<kI>) {
       constexpr Column kColumn = Cell::store(kI);
@@ -142,7 +145,7 @@ class Units {
     return ((place_ * arrays_.chunks + chunk_) * Cell::kStates + index) * kUnits + unit_;
   }
 
-  __device__ int64_t position_at(int step) const { return first_ + step * stride_; }
+  __device__ int64_t position_at(int64_t step) const { return first_ + step * stride_; }
 
   __device__ __forceinline__ void* address(Column column, int first_array, int64_t position) const {
     const int size = column.type == Type::kFloat32 ? 4 : 2;
