@@ -249,6 +249,11 @@ CASES = [
     Convolution("whisper", 16, 3000, 80, 512, 3, (1, 1), forced=True),
     Convolution("downsample", 16, 8000, 512, 512, 3, stride=2, forced=True),
     Convolution("upsample", 16, 256, 512, 256, 16, (4, 4), stride=8, transposed=True, forced=True),
+    Convolution("vocoder", 16, 65_536, 32, 32, 7, (9, 9), dilation=3),
+    Convolution("discriminator", 32, 8192, 64, 256, 41, (20, 20), stride=4, groups=16),
+    Convolution("genome", 256, 1000, 4, 320, 8),
+    Convolution("sensors", 128, 5000, 12, 64, 15, (7, 7)),
+    Convolution("codec", 16, 32_000, 64, 128, 8, (2, 2), stride=4),
     Dropout("act", (64, 1024, 1024), 0.1),
     *(
         dataclasses.replace(c, name=f"{c.name}-float32", dtype="float32")

@@ -70,6 +70,12 @@ SHAPES = {
         7,
         {"groups": 3, "dilation": 5, "padding": (17, 13), "activation": "silu"},
     ),
+    "narrow, with many tiles to a block": (40_000, 16, 16, 7, {"dilation": 3, "padding": (9, 9)}),
+    "narrow, 48 channels": (300, 48, 48, 7, {"padding": (3, 3), "activation": "silu"}),
+    "narrow groups": (1100, 32, 128, 41, {"groups": 8, "stride": 4, "padding": (21, 20)}),
+    "narrow input": (333, 4, 320, 8, {}),
+    "narrow input of 12": (700, 12, 64, 15, {"padding": (7, 7)}),
+    "narrow output": (900, 32, 1, 7, {"stride": 3, "padding": (3, 3)}),
     "depthwise multiplier": (33, 6, 18, 3, {"groups": 6}),
 }
 

@@ -69,6 +69,7 @@ def test_padded_units_do_not_meet_an_infinite_input(primitives, cell, hidden):
     "fixed",
     [
         {"rnn_scope": "streamed"},
+        {"rnn_scope": "wide"},
         {"rnn_scope": "block", "rnn_units_per_thread": 4},
         {"rnn_scope": "cluster", "rnn_units_per_thread": 2},
         {"rnn_scope": "grid", "rnn_units_per_thread": 1},
@@ -115,6 +116,7 @@ CONVOLUTIONS = {
     "narrow dense": (16, 16, 3, {"padding": (2, 0)}),
     "narrow grouped": (48, 48, 5, {"groups": 2, "padding": (2, 2)}),
     "padded channels": (20, 10, 3, {"padding": (1, 1)}),
+    "narrow strided": (8, 32, 9, {"groups": 2, "stride": 4, "padding": (3, 0)}),
     "few inputs": (1, 16, 5, {}),
 }
 

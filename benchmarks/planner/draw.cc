@@ -26,10 +26,9 @@ Shape random_shape(std::mt19937& random) {
 std::vector<Plan> likely_plans(const Shape& shape, const Device& device, float best,
                                std::mt19937& random) {
   std::vector<Plan> likely;
-  if (estimate_streamed_cycles(shape, device, kPlannedSteps) < 2 * best)
-    likely.push_back({{Scope::kStreamed}});
-  for (const char* scope : {"block", "cluster", "grid"}) {
-    std::vector<Plan> plans = all_plans(shape, device, full_workspace_bytes(shape), {scope});
+  for (const std::string_view scope : kScopeNames) {
+    std::vector<Plan> plans =
+        all_plans(shape, device, full_workspace_bytes(shape), {std::string(scope)});
     std::ranges::stable_sort(plans, {}, &Plan::cycles);
     if (plans.empty() || plans[0].cycles > 2 * best) continue;
     const float limit = 1.4f * plans[0].cycles;

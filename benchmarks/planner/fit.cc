@@ -13,9 +13,7 @@ constexpr int kCosts = sizeof(Costs) / sizeof(float);
 using Values = std::array<float, kCosts>;
 
 float estimate(const Sample& s, int steps, const Costs& costs) {
-  return s.plan.scope == Scope::kStreamed
-             ? estimate_streamed_cycles(s.shape, s.device, steps, costs)
-             : estimate_cycles(s.plan, s.shape, steps, costs);
+  return estimate_cycles(s.plan, s.shape, s.device, steps, costs);
 }
 
 template <class Function>

@@ -44,9 +44,7 @@ bool suits_a_span(const Problem& p, const Side& read) {
          p.taps > 1 && p.dilation <= 64 && reach <= (kTileStages - 1) * kTileM;
 }
 
-}  // namespace
-
-void run_dense(const Problem& p, const Pass& pass, Stream& stream) {
+void run_tiles(const Problem& p, const Pass& pass, Stream& stream) {
   require_aligned_channels(p, pass, kVectorBytes / element_bytes(p.format), stream);
   const Side &read = pass.transposed ? p.output : p.input,
              &write = pass.transposed ? p.input : p.output;
@@ -63,11 +61,7 @@ void run_dense(const Problem& p, const Pass& pass, Stream& stream) {
       by_windows);
 }
 
-int64_t dense_weight_blocks(int weight_rows, int columns, bool starts) {
-  return int64_t(weight_rows / kTileM + 1) * ceil_div(columns, tile_columns(columns, starts));
-}
-
-void dense_weight_sums(const Problem& p, const WeightSums& sums, Stream& stream) {
+void sum_by_tiles(const Problem& p, const WeightSums& sums, Stream& stream) {
   stream.require_aligned(kVectorBytes, {p.input.data, p.output.data, sums.data});
   const bool starts = p.starts;
   const int columns = p.output.channels / p.groups, n = tile_columns(columns, starts);
@@ -77,6 +71,33 @@ void dense_weight_sums(const Problem& p, const WeightSums& sums, Stream& stream)
                  instantiation("conv::dense_weight_gradient", math_name(p.format), n, starts)},
                 {tiles * p.groups * sums.splits * p.instances, kTileThreads, tile_shared_bytes(n)},
                 GradientArguments{p, sums});
+}
+
+// A narrow kernel's tiles end with each example, so short ones go to the other if it can take them.
+template <class Narrow, class Tiles>
+void choose(const Problem& p, bool fits, Stream& stream, Narrow narrow, Tiles tiles) {
+  if (!may_be_narrow(p) || !fits) return tiles();
+  const Layer layer = layer_of(p);
+  if (2 * layer.inputs % kVectorBytes || 2 * layer.outputs % kVectorBytes) return narrow();
+  stream.by_length(p.output.steps >= 192, narrow, tiles);
+}
+
+}  // namespace
+
+void run_dense(const Problem& p, const Pass& pass, Stream& stream) {
+  choose(
+      p, fits_narrow(layer_of(p), pass.transposed), stream, [&] { run_narrow(p, pass, stream); },
+      [&] { run_tiles(p, pass, stream); });
+}
+
+int64_t dense_weight_blocks(int weight_rows, int columns, bool starts) {
+  return int64_t(weight_rows / kTileM + 1) * ceil_div(columns, tile_columns(columns, starts));
+}
+
+void dense_weight_sums(const Problem& p, const WeightSums& sums, Stream& stream) {
+  choose(
+      p, narrow_weight_blocks(layer_of(p)), stream, [&] { narrow_weight_sums(p, sums, stream); },
+      [&] { sum_by_tiles(p, sums, stream); });
 }
 
 }  // namespace seqops::conv

@@ -8,6 +8,7 @@ bool fits_shallow(int64_t window_bytes, int64_t output_bytes) {
 }
 
 void run_shallow(const Problem& p, const Pass& pass, Stream& stream) {
+  if (may_be_narrow(p) && fits_narrow(layer_of(p), false)) return run_narrow(p, pass, stream);
   stream.require_aligned(kVectorBytes, {p.output.data, pass.before_activation});
   const int steps = ceil_div(p.taps * p.input.channels * element_bytes(p.format), kMmaBytes);
   const int64_t blocks = int64_t(p.instances) * p.rows *

@@ -6,7 +6,26 @@
 
 namespace seqops::conv {
 
-// On tensor cores. Each group's channels must fill whole vectors.
+// A layer's sizes, with the channels of one group.
+struct Layer {
+  int taps, stride, dilation, groups, inputs, outputs;
+  auto operator<=>(const Layer&) const = default;
+};
+
+inline Layer layer_of(const Problem& p) {
+  return {p.taps, p.stride, p.dilation, p.groups, p.input.channels / p.groups,
+          p.output.channels / p.groups};
+}
+
+// Layers of 16 bits without starts, if they fit.
+inline bool may_be_narrow(const Problem& p) { return element_bytes(p.format) == 2 && !p.starts; }
+bool fits_narrow(const Layer& layer, bool transposed);
+void run_narrow(const Problem& problem, const Pass& pass, Stream& stream);
+// The blocks that one split of the weight gradient takes, or 0 if it does not fit.
+int narrow_weight_blocks(const Layer& layer);
+void narrow_weight_sums(const Problem& problem, const WeightSums& sums, Stream& stream);
+
+// On tensor cores. Each group's channels must fill whole vectors, unless the narrow kernels fit.
 void run_dense(const Problem& problem, const Pass& pass, Stream& stream);
 void dense_weight_sums(const Problem& problem, const WeightSums& sums, Stream& stream);
 // The blocks that one split of one group's weight gradient takes.

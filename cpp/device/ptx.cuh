@@ -15,6 +15,15 @@ namespace seqops::ptx {
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// True in one lane of a whole warp.
+__device__ inline bool elect() {
+  uint32_t chosen = threadIdx.x % 32 == 0;
+  if constexpr (kArchitecture.has_tma()) {
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  }
+  return chosen;
+}
+
 // Arithmetic
 
 __device__ inline float exp2(float x) {
@@ -193,11 +202,18 @@ __device__ inline void random_delay() {
 
 // Global memory
 
-// Starts copying 16 bytes to shared memory, past L1. Writes zeros instead unless `real`.
+// Starts copying to shared memory. Writes zeros instead unless `real`. Only 16 bytes go past L1.
+template <int kBytes = 16>
 __device__ inline void cp_async(uint32_t to, const void* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(real ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+                 "r"(real ? kBytes : 0), "n"(kBytes)
+                 : "memory");
+  }
 }
 
 __device__ inline void cp_async_commit_group() {
@@ -282,6 +298,20 @@ __device__ inline void mbarrier_arrive(uint32_t barrier) {
                : "memory");
 }
 
+// A whole warp calls this, which counts as kWarpArrivals. racecheck does not know that one lane can
+// arrive for the others.
+constexpr int kWarpArrivals = SEQOPS_FOR_RACECHECK ? 32 : 1;
+
+__device__ inline void mbarrier_arrive_as_warp(uint32_t barrier) {
+  __syncwarp();
+  if (SEQOPS_FOR_RACECHECK || elect()) mbarrier_arrive(barrier);
+}
+
+// On a barrier anywhere in the cluster, whose address comes from `mapa`.
+__device__ inline void mbarrier_arrive_at(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -335,7 +365,7 @@ constexpr int kBulkArrivals = kArchitecture.has_tma() ? 1 : 32;
 
 __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, uint32_t barrier) {
   if constexpr (kArchitecture.has_tma()) {
-    if (threadIdx.x % 32 == 0) {
+    if (elect()) {
       mbarrier_arrive_expect_tx(barrier, bytes);
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
@@ -392,6 +422,13 @@ template <int kCount>
 __device__ inline void setmaxnreg_dec() {
   if constexpr (kArchitecture.has_setmaxnreg())
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Either of them, for a block that was launched with kAtLaunch.
+template <int kAtLaunch, int kCount>
+__device__ inline void setmaxnreg() {
+  if constexpr (kCount > kAtLaunch) setmaxnreg_inc<kCount>();
+  if constexpr (kCount <= kAtLaunch) setmaxnreg_dec<kCount>();
 }
 
 }  // namespace seqops::ptx

@@ -12,6 +12,11 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address, int panel_bytes) 
          kSwizzle128 << 62;
 }
 
+// The matrix that lies `bytes` further on.
+__device__ inline uint64_t moved(uint64_t descriptor, uint32_t bytes) {
+  return descriptor >> 32 << 32 | uint32_t(descriptor) + bytes / 16;
+}
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -21,20 +26,40 @@ __device__ inline void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
 
-// The operands of 4, 8, 12 and 16 tiles of accumulators.
-#define SEQOPS_NAMES_4 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define SEQOPS_NAMES_8 \
-  SEQOPS_NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SEQOPS_NAMES_12 \
-  SEQOPS_NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define SEQOPS_NAMES_16 \
-  SEQOPS_NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+// The operands of an even number of tiles of accumulators.
+#define SEQOPS_NAMES_2 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SEQOPS_NAMES_4 SEQOPS_NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SEQOPS_NAMES_6 SEQOPS_NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SEQOPS_NAMES_8 SEQOPS_NAMES_6 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SEQOPS_NAMES_10 SEQOPS_NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define SEQOPS_NAMES_12 SEQOPS_NAMES_10 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SEQOPS_NAMES_14 SEQOPS_NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define SEQOPS_NAMES_16 SEQOPS_NAMES_14 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define SEQOPS_NAMES_18 SEQOPS_NAMES_16 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SEQOPS_NAMES_20 SEQOPS_NAMES_18 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SEQOPS_NAMES_22 SEQOPS_NAMES_20 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SEQOPS_NAMES_24 SEQOPS_NAMES_22 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define SEQOPS_NAMES_26 SEQOPS_NAMES_24 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define SEQOPS_NAMES_28 SEQOPS_NAMES_26 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define SEQOPS_NAMES_30 SEQOPS_NAMES_28 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define SEQOPS_NAMES_32 SEQOPS_NAMES_30 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define SEQOPS_TILE(i) "+f"(acc[i][0]), "+f"(acc[i][1]), "+f"(acc[i][2]), "+f"(acc[i][3])
-#define SEQOPS_TILES(i) SEQOPS_TILE(i), SEQOPS_TILE(i + 1), SEQOPS_TILE(i + 2), SEQOPS_TILE(i + 3)
-#define SEQOPS_ACCUMULATORS_4 SEQOPS_TILES(0)
-#define SEQOPS_ACCUMULATORS_8 SEQOPS_ACCUMULATORS_4, SEQOPS_TILES(4)
-#define SEQOPS_ACCUMULATORS_12 SEQOPS_ACCUMULATORS_8, SEQOPS_TILES(8)
-#define SEQOPS_ACCUMULATORS_16 SEQOPS_ACCUMULATORS_12, SEQOPS_TILES(12)
+#define SEQOPS_ACCUMULATORS_2 SEQOPS_TILE(0), SEQOPS_TILE(1)
+#define SEQOPS_ACCUMULATORS_4 SEQOPS_ACCUMULATORS_2, SEQOPS_TILE(2), SEQOPS_TILE(3)
+#define SEQOPS_ACCUMULATORS_6 SEQOPS_ACCUMULATORS_4, SEQOPS_TILE(4), SEQOPS_TILE(5)
+#define SEQOPS_ACCUMULATORS_8 SEQOPS_ACCUMULATORS_6, SEQOPS_TILE(6), SEQOPS_TILE(7)
+#define SEQOPS_ACCUMULATORS_10 SEQOPS_ACCUMULATORS_8, SEQOPS_TILE(8), SEQOPS_TILE(9)
+#define SEQOPS_ACCUMULATORS_12 SEQOPS_ACCUMULATORS_10, SEQOPS_TILE(10), SEQOPS_TILE(11)
+#define SEQOPS_ACCUMULATORS_14 SEQOPS_ACCUMULATORS_12, SEQOPS_TILE(12), SEQOPS_TILE(13)
+#define SEQOPS_ACCUMULATORS_16 SEQOPS_ACCUMULATORS_14, SEQOPS_TILE(14), SEQOPS_TILE(15)
+#define SEQOPS_ACCUMULATORS_18 SEQOPS_ACCUMULATORS_16, SEQOPS_TILE(16), SEQOPS_TILE(17)
+#define SEQOPS_ACCUMULATORS_20 SEQOPS_ACCUMULATORS_18, SEQOPS_TILE(18), SEQOPS_TILE(19)
+#define SEQOPS_ACCUMULATORS_22 SEQOPS_ACCUMULATORS_20, SEQOPS_TILE(20), SEQOPS_TILE(21)
+#define SEQOPS_ACCUMULATORS_24 SEQOPS_ACCUMULATORS_22, SEQOPS_TILE(22), SEQOPS_TILE(23)
+#define SEQOPS_ACCUMULATORS_26 SEQOPS_ACCUMULATORS_24, SEQOPS_TILE(24), SEQOPS_TILE(25)
+#define SEQOPS_ACCUMULATORS_28 SEQOPS_ACCUMULATORS_26, SEQOPS_TILE(26), SEQOPS_TILE(27)
+#define SEQOPS_ACCUMULATORS_30 SEQOPS_ACCUMULATORS_28, SEQOPS_TILE(28), SEQOPS_TILE(29)
+#define SEQOPS_ACCUMULATORS_32 SEQOPS_ACCUMULATORS_30, SEQOPS_TILE(30), SEQOPS_TILE(31)
 
 #define SEQOPS_WGMMA(tiles, shape, matrices, transposes)                       \
   asm volatile("wgmma.mma_async.sync.aligned." shape " {" SEQOPS_NAMES_##tiles \
@@ -56,9 +81,21 @@ __device__ inline void wgmma_wait_group() {
       SEQOPS_WGMMA(tiles, shape "k8.f32.tf32.tf32", matrices, "");               \
     }                                                                            \
   }
+SEQOPS_DEFINE_WGMMA(2, "m64n16", "%8, %9", ", %10, %11")
 SEQOPS_DEFINE_WGMMA(4, "m64n32", "%16, %17", ", %18, %19")
+SEQOPS_DEFINE_WGMMA(6, "m64n48", "%24, %25", ", %26, %27")
 SEQOPS_DEFINE_WGMMA(8, "m64n64", "%32, %33", ", %34, %35")
+SEQOPS_DEFINE_WGMMA(10, "m64n80", "%40, %41", ", %42, %43")
 SEQOPS_DEFINE_WGMMA(12, "m64n96", "%48, %49", ", %50, %51")
+SEQOPS_DEFINE_WGMMA(14, "m64n112", "%56, %57", ", %58, %59")
 SEQOPS_DEFINE_WGMMA(16, "m64n128", "%64, %65", ", %66, %67")
+SEQOPS_DEFINE_WGMMA(18, "m64n144", "%72, %73", ", %74, %75")
+SEQOPS_DEFINE_WGMMA(20, "m64n160", "%80, %81", ", %82, %83")
+SEQOPS_DEFINE_WGMMA(22, "m64n176", "%88, %89", ", %90, %91")
+SEQOPS_DEFINE_WGMMA(24, "m64n192", "%96, %97", ", %98, %99")
+SEQOPS_DEFINE_WGMMA(26, "m64n208", "%104, %105", ", %106, %107")
+SEQOPS_DEFINE_WGMMA(28, "m64n224", "%112, %113", ", %114, %115")
+SEQOPS_DEFINE_WGMMA(30, "m64n240", "%120, %121", ", %122, %123")
+SEQOPS_DEFINE_WGMMA(32, "m64n256", "%128, %129", ", %130, %131")
 
 }  // namespace seqops::ptx

@@ -4,13 +4,15 @@
 
 namespace seqops {
 
-CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute& attribute) const {
+CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute (&attributes)[2]) const {
+  unsigned count = 0;
   if (cooperative) {
-    attribute = {CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
-    attribute.value.cooperative = 1;
-  } else {
-    attribute = {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
-    attribute.value.clusterDim = {unsigned(cluster), 1, 1};
+    attributes[count] = {CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
+    attributes[count++].value.cooperative = 1;
+  }
+  if (cluster > 1) {
+    attributes[count] = {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+    attributes[count++].value.clusterDim = {unsigned(cluster), 1, 1};
   }
   return {.gridDimX = unsigned(grid_size(blocks)),
           .gridDimY = unsigned(blocks_y),
@@ -20,8 +22,8 @@ CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute& attribute) const
           .blockDimZ = 1,
           .sharedMemBytes = unsigned(shared_bytes),
           .hStream = stream,
-          .attrs = &attribute,
-          .numAttrs = cooperative || cluster > 1};
+          .attrs = attributes,
+          .numAttrs = count};
 }
 
 void require_aligned(int vector_bytes, const void* pointer) {
@@ -53,8 +55,8 @@ void Stream::launch_with(const Kernel& kernel, const Grid& grid, void* arguments
   if (listed_) {
     if (std::ranges::find(*listed_, kernel) == listed_->end()) listed_->push_back(kernel);
   } else if (grid.blocks > 0) {
-    CUlaunchAttribute attribute;
-    const CUlaunchConfig config = grid.config(stream_, attribute);
+    CUlaunchAttribute attributes[2];
+    const CUlaunchConfig config = grid.config(stream_, attributes);
     SEQOPS_CHECKED(cuLaunchKernelEx, &config, function_for(kernel, device_.target), &arguments,
                    nullptr);
   }

@@ -17,8 +17,8 @@ struct Grid {
   int cluster = 1;
   int blocks_y = 1;
 
-  // The result points to `attribute`.
-  CUlaunchConfig config(CUstream stream, CUlaunchAttribute& attribute) const;
+  // The result points to `attributes`.
+  CUlaunchConfig config(CUstream stream, CUlaunchAttribute (&attributes)[2]) const;
 };
 
 // A count of blocks or tiles, which the kernels hold in an int.

@@ -21,13 +21,61 @@ void require_aligned_units(const Problem& p, int units_per_thread, const Stream&
   stream.require_aligned(kVectorBytes, {p.workspace});
 }
 
+// The struct `Config`, but for the lines that describe the plan.
+std::string config_with(const std::string& plan, const std::string& cell, const Problem& p) {
+  return "struct Config {\n  using Math = " + std::string(math_of(p)) + ";\n  using Cell = " + cell +
+         ";\n" +
+         constants({{"int kUnits", p.units},
+                    {"int kDirections", p.directions},
+                    {"bool kBackward", p.backward}}) +
+         plan + "};\n";
+}
+
+// What `specialised` tells the compiler of a built-in cell's problem.
+std::string options_of(const Problem& p) {
+  return constants({{"bool kPadsUnits", p.padding_units > 0},
+                    {"bool kResets", p.resets != nullptr},
+                    {"bool kWritesGates", p.gates_out != nullptr}});
+}
+
+// The members of a struct of ints from `first` on, with commas between them.
+template <class Ints>
+std::string members(const Ints& ints, int first) {
+  const auto all = std::bit_cast<std::array<int, sizeof ints / sizeof(int)>>(ints);
+  std::string text;
+  for (const int member : std::span(all).subspan(first))
+    text.append(text.empty() ? "" : ", ").append(std::to_string(member));
+  return text;
+}
+
+void clear_bias_gradient(const Problem& p, Stream& stream) {
+  const int64_t floats = int64_t(p.layers()) * p.rows * p.biases * p.units;
+  if (p.backward) stream.fill(p.bias_gradient, 0, floats * sizeof(float));
+}
+
+void run_wide(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
+  const WidePlan& wide = plan.wide;
+  require_aligned_units(p, kUnitsPerThread, stream);
+  stream.require_aligned(4 * element_bytes(p.format), {p.weights});
+  const std::string own = "  static constexpr rnn::WidePlan kPlan{" + members(wide, 0) + "};\n";
+  const Kernel kernel{"rnn/kernels/wide.cuh", "rnn::wide_recurrence<Config>",
+                      config_with(options_of(p) + own, cell.type, p)};
+  const int k_bytes = p.units * (p.backward ? p.gates : 1) * element_bytes(p.format);
+  const bool pads_k = k_bytes < wide.splits * wide.stages * kLineBytes;
+  clear_bias_gradient(p, stream);
+  for (int first = 0; first < p.layers(); first += plan.groups_at_once) {
+    const int layers = std::min(plan.groups_at_once, p.layers() - first);
+    // The counters start at zero, and so does the padding of K.
+    stream.fill(p.workspace, 0, layers * (wide.counters_bytes() + pads_k * 2 * wide.copy_bytes()));
+    stream.launch(kernel, {layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
+                  WideArguments{p, first, layers});
+  }
+}
+
 void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
   require_aligned_units(p, plan.units_per_thread, stream);
   const Kernel kernel{"rnn/kernels/persistent.cuh", "rnn::persistent_recurrence<Config>",
-                      persistent_config(cell.type, p, plan,
-                                        {{"bool kPadsUnits", p.padding_units > 0},
-                                         {"bool kResets", p.resets != nullptr},
-                                         {"bool kWritesGates", p.gates_out != nullptr}})};
+                      persistent_config(cell.type, p, plan, options_of(p))};
   pack_weights_for(p, plan, stream);
   in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
     stream.launch(kernel, grid, arguments);
@@ -41,11 +89,9 @@ void run_streamed(const Cell& cell, const Problem& p, Stream& stream) {
     throw std::runtime_error("the workspace is too small: export this program again");
   require_aligned_units(p, kUnitsPerThread, stream);
   stream.require_aligned(4 * element_bytes(p.format), {p.weights});
-  // The counters and the bias gradient start at zero, and so does the padding of K.
+  // The counters start at zero, and so does the padding of K.
   stream.fill(p.workspace, 0, plan.sums_start);
-  if (p.backward)
-    stream.fill(p.bias_gradient, 0,
-                int64_t(p.layers()) * p.rows * p.biases * p.units * sizeof(float));
+  clear_bias_gradient(p, stream);
 
   const int64_t squares = ceil_div(p.units, kSquare);
   stream.launch(
@@ -81,18 +127,10 @@ const Schedule& schedule_for(const Problem& p, const Device& device, const Overr
 }  // namespace
 
 std::string persistent_config(const std::string& cell, const Problem& p, const KernelPlan& plan,
-                              Constants more) {
-  std::string text = "struct Config {\n  using Math = " + std::string(math_of(p)) +
-                     ";\n  using Cell = " + cell + ";\n" +
-                     constants({{"int kUnits", p.units},
-                                {"int kDirections", p.directions},
-                                {"bool kBackward", p.backward}}) +
-                     constants(more) + "  static constexpr rnn::KernelPlan kPlan{" +
-                     enumerator("rnn::Scope", plan.scope);
-  const auto fields = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
-  for (const int field : std::span(fields).subspan(1))
-    text.append(", ").append(std::to_string(field));
-  return text + "};\n};\n";
+                              const std::string& more) {
+  return config_with(more + "  static constexpr rnn::KernelPlan kPlan{" +
+                         enumerator("rnn::Scope", plan.scope) + ", " + members(plan, 1) + "};\n",
+                     cell, p);
 }
 
 void pack_weights_for(const Problem& p, const Plan& plan, Stream& stream) {
@@ -130,8 +168,14 @@ Cell cell_named(std::string_view name, Format format, bool relu, bool clips) {
 }
 
 void run_plan(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
-  plan.scope == Scope::kStreamed ? run_streamed(cell, p, stream)
-                                 : run_persistent(cell, p, plan, stream);
+  switch (plan.scope) {
+    case Scope::kStreamed:
+      return run_streamed(cell, p, stream);
+    case Scope::kWide:
+      return run_wide(cell, p, plan, stream);
+    default:
+      return run_persistent(cell, p, plan, stream);
+  }
 }
 
 void run_layers(const Cell& cell, const Problem& p, const Overrides& overrides, Stream& stream) {

@@ -24,7 +24,7 @@ void run_plan(const Cell& cell, const Problem& problem, const Plan& plan, Stream
 
 // The struct `Config`, which tells the kernel all that it is compiled for.
 std::string persistent_config(const std::string& cell, const Problem& problem,
-                              const KernelPlan& plan, Constants more);
+                              const KernelPlan& plan, const std::string& more);
 
 void pack_weights_for(const Problem& problem, const Plan& plan, Stream& stream);
 

@@ -26,10 +26,10 @@ void run_elementwise(const Problem& p, const rnn::Overrides& overrides, Stream& 
               : places >= busy           ? 2
                                          : 1;
   while (!p.needs.allows(count, units)) count /= 2;
+  const bool has_few_threads = places < busy && p.arrays.chunks == 1;
   // Two sets of loads must fit the registers, and long unrolled code is slow to compile.
-  const int most = std::min(64 / (std::max(p.needs.loads, 1) * count),
-                            places >= busy || p.arrays.chunks > 1 ? 8 : 32);
-  const int depth = overrides.stack ? overrides.stack : std::bit_floor(unsigned(std::max(most, 1)));
+  const int most = std::min(64 / (std::max(p.needs.loads, 1) * count), has_few_threads ? 32 : 8);
+  const int depth = std::bit_floor(unsigned(std::max(most, 1)));
   require_aligned_units(p, count, stream);
   const int64_t stride = (p.arrays.reverse ? -places : places) / units;
   const std::string config = "struct Config {\n  using Cell = scan::Cell;\n" +
@@ -40,7 +40,7 @@ void run_elementwise(const Problem& p, const rnn::Overrides& overrides, Stream& 
                              ";\n};\n";
   stream.launch(
       {"scan/kernels/elementwise.cuh",
-       instantiation("scan::elementwise_scan", "Config", count, depth),
+       instantiation("scan::elementwise_scan", "Config", count, depth, has_few_threads),
        std::string(p.source) + config},
       {ceil_div(places / count, kElementwiseThreads) * p.arrays.chunks, kElementwiseThreads},
       p.arrays);
@@ -79,7 +79,7 @@ void run_persistent(const Problem& p, const rnn::Overrides& overrides, Stream& s
   require_aligned_units(p, plan.units_per_thread, stream);
   const std::string config = rnn::persistent_config(
       "scan::Cell", p.layers, plan,
-      {{"int kLoadedArrays", p.loaded_arrays}, {"int kTotalsStart", plan.totals_start}});
+      constants({{"int kLoadedArrays", p.loaded_arrays}, {"int kTotalsStart", plan.totals_start}}));
   const Kernel kernel{"scan/kernels/persistent.cuh", "scan::persistent_scan<Config>",
                       std::string(p.source) + config};
   for (int first = 0; first < p.layers.instances; first += at_once) {

@@ -31,7 +31,7 @@ std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
                                 const Device& device, int64_t workspace_bytes,
                                 const rnn::Overrides& overrides) {
   std::optional<Plan> best;
-  for (const rnn::Plan& layer : rnn::all_plans(shape, device, workspace_bytes, overrides)) {
+  for (const rnn::Plan& layer : rnn::persistent_plans(shape, device, workspace_bytes, overrides)) {
     Plan plan{layer, round_up(layer.shared_bytes, kVectorBytes), layer.workspace_bytes};
     if (!needs.allows(plan.units_per_thread, shape.units)) continue;
     const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
@@ -50,7 +50,7 @@ std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
         continue;
       per_step += needs.totals * totals_cycles(plan, totals, size);
     }
-    plan.cycles = rnn::estimate_cycles(plan, shape, rnn::kPlannedSteps * needs.products) +
+    plan.cycles = rnn::estimate_cycles(plan, shape, device, rnn::kPlannedSteps * needs.products) +
                   per_step * rnn::kPlannedSteps * ceil_div(groups, plan.groups_at_once);
     if (!best || plan.cycles < best->cycles) best = plan;
   }

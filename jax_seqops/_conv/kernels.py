@@ -122,50 +122,75 @@ class Kernels:
 
 
 class Dense(Kernels):
-    """On tensor cores. Each group's channels are padded to whole vector accesses."""
-
-    def _padded(self, channels: int) -> int:
-        return numerics.round_up(channels, _vector_width(self.kernel))
+    """On tensor cores. A group's channels are padded to whole vector accesses, or for a pass that
+    fits the narrow kernels to an even number."""
 
     def _by_group(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.config.groups, x.shape[-1] // self.config.groups)
 
-    def _pad(self, x: jax.Array) -> jax.Array:
+    def _pad(self, x: jax.Array, multiple: int) -> jax.Array:
         split = self._by_group(x)
-        return lax.collapse(numerics.pad_axis(split, -1, self._padded(split.shape[-1])), x.ndim - 1)
+        padded = numerics.pad_axis(split, -1, numerics.round_up(split.shape[-1], multiple))
+        return lax.collapse(padded, x.ndim - 1)
 
     def _trim(self, x: jax.Array, channels: int) -> jax.Array:
         return lax.collapse(self._by_group(x)[..., :channels], x.ndim - 1)
 
+    def _narrow_layer(self) -> Any:
+        if self.kernel.dtype.itemsize != 2 or self.starts is not None:
+            return None
+        config, (taps, inputs, groups, outputs) = self.config, self._by_group(self.kernel).shape
+        channels = (numerics.round_up(n, 2) for n in (inputs, outputs))
+        return extension.kernels().ConvLayer(taps, config.stride, config.dilation, groups, *channels)
+
+    def is_narrow(self, transposed: bool) -> bool:
+        layer = self._narrow_layer()
+        return bool(layer) and extension.kernels().conv_fits_narrow(layer, transposed)
+
+    def narrow_weight_blocks(self) -> int:
+        """0 if the weight gradient does not fit the narrow kernel."""
+        layer = self._narrow_layer()
+        return extension.kernels().conv_narrow_weight_blocks(layer) if layer else 0
+
+    def is_all_narrow(self) -> bool:
+        return self.is_narrow(False) and self.is_narrow(True) and self.narrow_weight_blocks() > 0
+
+    def _multiple(self, narrow: bool) -> int:
+        return 2 if narrow else _vector_width(self.kernel)
+
     def copied_per_position(self) -> int:
         _, inputs, groups, outputs = self._by_group(self.kernel).shape
+        multiple = self._multiple(self.is_all_narrow())
         inputs, outputs = (
-            0 if self._padded(n) == n else self._padded(n) for n in (inputs, outputs)
+            numerics.round_up(n, multiple) if n % multiple else 0 for n in (inputs, outputs)
         )
         return groups * (inputs * self.config.stride + outputs)
 
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
-        _, inputs, _, outputs = self._by_group(self.kernel).shape
+        _, inputs, groups, outputs = self._by_group(self.kernel).shape
         channels = inputs if options["transposed"] else outputs
-        weights = numerics.pad_axis(self._pad(self.kernel), 1, self._padded(inputs))
+        multiple = self._multiple(self.is_narrow(options["transposed"]))
+        weights = self._pad(self.kernel, multiple)
+        weights = numerics.pad_axis(weights, 1, numerics.round_up(inputs, multiple))
         if options.get("bias") is not None:
-            options["bias"] = self._pad(options["bias"])
-        shape = steps, self.config.groups * self._padded(channels)
-        return [
-            self._trim(y, channels)
-            for y in self._pass("conv_dense", self._pad(x), shape, weights, **options)
-        ]
+            options["bias"] = self._pad(options["bias"], multiple)
+        shape = steps, groups * numerics.round_up(channels, multiple)
+        written = self._pass("conv_dense", self._pad(x, multiple), shape, weights, **options)
+        return [self._trim(y, channels) for y in written]
 
     def weight_gradients(
         self, inputs: jax.Array, outputs: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         taps, c_in, groups, c_out = self._by_group(self.kernel).shape
-        rows, outputs = taps * self._padded(c_in), self._pad(outputs)
-        tiles = groups * extension.kernels().conv_dense_weight_blocks(
+        tiles = self.narrow_weight_blocks()
+        multiple = self._multiple(tiles > 0)
+        inputs, outputs = self._pad(inputs, multiple), self._pad(outputs, multiple)
+        rows = taps * inputs.shape[2] // groups
+        tiles = tiles or groups * extension.kernels().conv_dense_weight_blocks(
             rows, c_out, self.starts is not None
         )
         sums = self._partial_sums(outputs, rows, tiles, 512)
-        (total,) = self._call("conv_dense_weights", self._pad(inputs), [outputs], [sums])
+        (total,) = self._call("conv_dense_weights", inputs, [outputs], [sums])
         total = self._trim(total, c_out)
         d_kernel = total[:, :-1].sum(0).reshape(taps, -1, groups * c_out)[:, :c_in]
         return d_kernel, total[:, -1].sum(0)
@@ -216,7 +241,14 @@ class Depthwise(Kernels):
 
 
 class FewChannels(Kernels):
-    """Lays out each output position's window, over which the convolution has a single tap."""
+    """Lays out each output position's window, over which the convolution has a single tap.
+
+    A pass that fits the narrow kernels needs no windows. A single channel would leave seven eighths
+    of their MMAs empty.
+    """
+
+    def _direct(self) -> Dense | None:
+        return Dense(**vars(self)) if self.kernel.shape[1] > 1 else None
 
     def _product(self) -> Dense:
         config = dataclasses.replace(self.config, stride=1, dilation=1, padding=0)
@@ -229,6 +261,8 @@ class FewChannels(Kernels):
         return self._pass("conv_windows", inputs, shape, None, transposed=False)[0]
 
     def copied_per_position(self) -> int:
+        if (direct := self._direct()) and direct.is_all_narrow():
+            return direct.copied_per_position()
         product = self._product()
         return product.kernel.shape[1] + product.copied_per_position()
 
@@ -238,6 +272,8 @@ class FewChannels(Kernels):
         shallow = extension.kernels().conv_fits_shallow(taps * inputs * size, outputs * size)
         if not options["transposed"] and shallow:
             return self._pass("conv_shallow", x, (steps, outputs), self.kernel, **options)
+        if (direct := self._direct()) and direct.is_narrow(options["transposed"]):
+            return direct.cross(x, steps, **options)
         if not options["transposed"]:
             return self._product().cross(self._windows(x, steps), steps, **options)
         (windows,) = self._product().cross(x, x.shape[1], transposed=True)
@@ -246,6 +282,8 @@ class FewChannels(Kernels):
     def weight_gradients(
         self, inputs: jax.Array, outputs: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
+        if (direct := self._direct()) and direct.narrow_weight_blocks():
+            return direct.weight_gradients(inputs, outputs)
         d_kernel, total = self._product().weight_gradients(
             self._windows(inputs, outputs.shape[1]), outputs
         )

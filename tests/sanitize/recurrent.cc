@@ -48,7 +48,7 @@ using Kinds = std::set<std::pair<Scope, int>>;
 // Runs the smallest plan for each value of `kind(plan)` that is not yet `covered`.
 template <class Kind>
 void run_new_plans(const Layer& layer, Kinds& covered, Stream& stream, Kind kind) {
-  std::vector<Plan> plans = all_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
+  std::vector<Plan> plans = persistent_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
   std::ranges::stable_sort(plans, {},
                            [](const Plan& plan) { return plan.blocks * plan.groups_per_layer; });
   for (const Plan& plan : plans) {

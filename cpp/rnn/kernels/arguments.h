@@ -17,6 +17,9 @@ struct CellCounts {
 
 constexpr CellCounts kLstm{4, 4}, kGru{3, 4}, kElman{1, 1};
 
+// In the streamed and wide kernels. Each of their counters in L2 has a line to itself.
+constexpr int kUnitsPerThread = 4, kCounterBytes = 128;
+
 // What a plan depends on. T is not part of it, so that one kernel serves every length.
 struct Shape {
   int gates, biases;

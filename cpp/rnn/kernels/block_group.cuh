@@ -44,15 +44,8 @@ struct BlockGroup : Config {
     mailboxes = arguments.mailboxes + in_launch * (2 * kPlan.tiles * kPlan.mailbox_bytes);
   }
 
-  // The longest of the group's rows. All lanes of a warp must call this.
   __device__ int steps() const {
-    int longest = 0;
-    const int end = min(first_row + kPlan.tiles * kPlan.rows, problem.rows);
-#pragma unroll 1
-    for (int row = first_row + threadIdx.x % 32; row < end; row += 32) {
-      longest = max(longest, row_length(problem, layer / problem.directions, row));
-    }
-    return __reduce_max_sync(ptx::kAllLanes, longest);
+    return longest_row(problem, layer, first_row, kPlan.tiles * kPlan.rows);
   }
 
   // Where byte `at` of a row lies in an operand in shared memory. Forward, narrow runs rotate their

@@ -12,12 +12,6 @@
 
 namespace seqops::rnn {
 
-template <int kCount>
-__device__ inline void set_registers() {
-  if constexpr (kCount > RegisterSplit::kAtLaunch) ptx::setmaxnreg_inc<kCount>();
-  if constexpr (kCount <= RegisterSplit::kAtLaunch) ptx::setmaxnreg_dec<kCount>();
-}
-
 // The whole block calls this. The GEMM warps multiply each tile `count_rounds()` times, and the
 // cell warps call `run_cells<OperandSender, SumReceiver>(coords, rounds)`.
 template <bool kMultiplies, class Group, class CountRounds, class RunCells>
@@ -49,13 +43,13 @@ __device__ __forceinline__ void take_roles(const Group& group, CountRounds count
   const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
   constexpr RegisterSplit kRegisters(kPlan);
   if (warp < 4 * kRegisters.gemm_groups) {
-    set_registers<kRegisters.gemm>();
+    ptx::setmaxnreg<RegisterSplit::kAtLaunch, kRegisters.gemm>();
     using Warp = GemmWarp<typename Operand::OperandReceiver, typename Sums::SumSender, Group>;
     if (kMultiplies && warp < kPlan.gemm_warps) Warp(group, warp).run(rounds);
   } else if (warp < kMaxGemmWarps || warp >= kMaxGemmWarps + 4 * kRegisters.cell_groups) {
-    set_registers<RegisterSplit::kIdle>();
+    ptx::setmaxnreg<RegisterSplit::kAtLaunch, RegisterSplit::kIdle>();
   } else {
-    set_registers<kRegisters.cell>();
+    ptx::setmaxnreg<RegisterSplit::kAtLaunch, kRegisters.cell>();
     if (warp - kMaxGemmWarps < kPlan.tiles * kPlan.tile_threads / 32) {
       const ThreadCoords<Group> coords(threadIdx.x - 32 * kMaxGemmWarps);
       run_cells.template operator()<typename Operand::OperandSender, typename Sums::SumReceiver>(
@@ -64,18 +58,6 @@ __device__ __forceinline__ void take_roles(const Group& group, CountRounds count
   }
   // No block may leave while its stores to the others are under way.
   if constexpr (kCluster) ptx::cluster_sync();
-}
-
-// The problem, with all that `Config` says of it known to the compiler.
-template <class Config>
-__device__ inline Problem specialised(Problem p) {
-  p.units = Config::kUnits, p.directions = Config::kDirections;
-  if (!Config::kPadsUnits) p.padding_units = 0;
-  if (!Config::kResets) p.resets = nullptr;
-  if (!Config::kWritesGates) p.gates_out = p.h_prev = nullptr;
-  if (Config::kResets) __builtin_assume(p.resets != nullptr);
-  if (Config::kWritesGates) __builtin_assume(p.gates_out != nullptr);
-  return p;
 }
 
 template <class Config>

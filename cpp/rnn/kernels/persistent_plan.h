@@ -5,12 +5,13 @@
 
 namespace seqops::rnn {
 
-// Where a layer's weights live during the sequence.
+// Where a layer's weights live during the sequence. The persistent kernel has the first three.
 enum class Scope {
   kBlock,     // in one block
   kCluster,   // in one cluster, whose blocks write into each other's shared memory
   kGrid,      // in any blocks of a cooperative launch, which meet in L2
   kStreamed,  // in global memory, which the streamed kernel reads again at every step
+  kWide,      // in the shared memory of the wide kernel's blocks, as far as they fit
 };
 
 constexpr int kMaxGemmWarps = 8;

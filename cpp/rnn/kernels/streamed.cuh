@@ -83,7 +83,7 @@ struct Forward {
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
               if (i % 2) owned[i].bias = owned[i & ~1].bias;
-              owned[i].resume(p);
+              owned[i].start(p, false);
               in[i] = owned[i].fetch(p, round);
             }
             if constexpr (kBatch > 1) ring.multiply(accumulators, tile);
@@ -186,7 +186,7 @@ struct Backward {
 #pragma unroll
             for (Units& own : owned) {
               own.bias = owned[0].bias;
-              round < 0 ? own.start(p) : own.resume(p);
+              own.start(p, round < 0);
             }
             if (round >= 0) {
               if (threadIdx.x % 32 == 0 && first == 0)

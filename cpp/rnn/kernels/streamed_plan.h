@@ -5,9 +5,6 @@
 //              N                  K                  a tile
 //   forward    all units' gates   all units          holds whole units, and runs their cells
 //   backward   all units          all units' gates   is one split of K, if tiles are few
-//
-// Both factors lie in the workspace as stages of 128 bytes of K, just as shared memory holds
-// them, so that a stage is one run of bytes.
 #pragma once
 
 #include "device/tile_sizes.h"
@@ -18,7 +15,6 @@ namespace seqops::rnn {
 constexpr int kStreamedTile = 128;  // rows, and backward also units
 constexpr int kStreamedForwardUnits = 32, kMaxStreamedSplits = 8;
 
-constexpr int kUnitsPerThread = 4;
 // The filling warps make up a third warpgroup, which gives its registers to the other two.
 constexpr int kStreamedThreads = kTileThreads + 128;
 // A block that lays out the weights moves a square of this side.
@@ -39,7 +35,7 @@ struct StreamedPlan {
   // [layer][split][row][unit].
   int64_t operands_start, counters_start, sums_start, workspace_bytes;
 
-  static constexpr int kMostSlots = 8, kCounterBytes = 128;
+  static constexpr int kMostSlots = 8;
 
   constexpr StreamedPlan(const Shape& shape, int multiprocessors, int most_shared_bytes) {
     const int size = element_bytes(shape.format), width = shape.gates * shape.units;

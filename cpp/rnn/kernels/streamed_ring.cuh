@@ -36,12 +36,9 @@ struct StreamedTile {
     const int64_t index =
         (int64_t(layer) * plan.row_tiles + row_tile) * (1 + p.backward * plan.column_tiles) + which;
     return reinterpret_cast<uint32_t*>(p.workspace + plan.counters_start +
-                                       index * plan.kCounterBytes);
+                                       index * kCounterBytes);
   }
 };
-
-// racecheck does not know that one lane can arrive for its warp.
-constexpr int kReleasingLanes = SEQOPS_FOR_RACECHECK ? 32 : 1;
 
 template <class Math, int kColumns>
 class Ring {
@@ -61,7 +58,7 @@ class Ring {
     shared_ = ptx::shared_address(ring_shared);
     if (threadIdx.x < slots_) {
       ptx::mbarrier_init(filled(threadIdx.x), 2 * ptx::kBulkArrivals);
-      ptx::mbarrier_init(freed(threadIdx.x), kTileThreads / 32 * kReleasingLanes);
+      ptx::mbarrier_init(freed(threadIdx.x), kTileThreads / 32 * ptx::kWarpArrivals);
     }
     ptx::fence_proxy_async_shared();
     __syncthreads();
@@ -128,10 +125,7 @@ class Ring {
   __device__ void advance() {
     if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
   }
-  __device__ void release(int slot) const {
-    __syncwarp();
-    if (threadIdx.x % 32 < kReleasingLanes) ptx::mbarrier_arrive(freed(slot));
-  }
+  __device__ void release(int slot) const { ptx::mbarrier_arrive_as_warp(freed(slot)); }
 
   const int slots_;
   uint32_t shared_;

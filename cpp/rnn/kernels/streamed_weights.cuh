@@ -2,24 +2,12 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "rnn/kernels/stages.cuh"
 #include "rnn/kernels/streamed_plan.h"
 
 namespace seqops::rnn {
 
 constexpr int kBackwardRun = 8;
-
-// A thread ends up with `run` consecutive columns of the result at a time: forward the gates of
-// four units. This gives the column of the GEMM that holds a column of the result.
-constexpr int gemm_column(int column, int run) {
-  const int own = column / (4 * run) * run + column % run, quad_lane = column / run % 4;
-  return own / 2 * 8 + 2 * quad_lane + own % 2;
-}
-
-// Where byte `at` of a line's K lies, among stages of `lines` lines.
-constexpr int64_t place_in_stages(int line, uint32_t at, int lines) {
-  return (int64_t(at / kLineBytes) * lines + line) * kLineBytes +
-         (at % kLineBytes ^ (line & 7) * 16);
-}
 
 // Writes the weights as stages. A block moves a square of one gate's, and forward transposes it.
 template <class Math>

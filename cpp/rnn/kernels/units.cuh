@@ -11,8 +11,30 @@
 
 namespace seqops::rnn {
 
+// The problem, with all that `Config` says of it known to the compiler.
+template <class Config>
+__device__ inline Problem specialised(Problem p) {
+  p.units = Config::kUnits, p.directions = Config::kDirections;
+  if (!Config::kPadsUnits) p.padding_units = 0;
+  if (!Config::kResets) p.resets = nullptr;
+  if (!Config::kWritesGates) p.gates_out = p.h_prev = nullptr;
+  if (Config::kResets) __builtin_assume(p.resets != nullptr);
+  if (Config::kWritesGates) __builtin_assume(p.gates_out != nullptr);
+  return p;
+}
+
 __device__ inline int row_length(const Problem& p, int instance, int row) {
   return p.lengths ? min(max(p.lengths[int64_t(instance) * p.rows + row], 0), p.steps) : p.steps;
+}
+
+// The longest of some rows. All lanes of a warp must call this.
+__device__ inline int longest_row(const Problem& p, int layer, int first_row, int rows) {
+  int longest = p.lengths ? 0 : p.steps;
+  const int end = p.lengths ? min(first_row + rows, p.rows) : 0;
+#pragma unroll 1
+  for (int row = first_row + threadIdx.x % 32; row < end; row += 32)
+    longest = max(longest, row_length(p, layer / p.directions, row));
+  return __reduce_max_sync(ptx::kAllLanes, longest);
 }
 
 // Vectors of the same units can be given one bias, and then share its registers.
@@ -122,12 +144,12 @@ class ForwardUnits {
     index.load_bias(p, layer, bias);
   }
 
-  __device__ void start(const Problem& p) {
-    const bool cut = index.cut_after(p, -1);
-    index.load_state(p, cut ? nullptr : p.h_in, cut ? nullptr : p.c_in, state_);
+  // From the initial state, or else from one that `finish` left.
+  __device__ void start(const Problem& p, bool initial = true) {
+    const bool cut = initial && index.cut_after(p, -1);
+    index.load_state(p, cut ? nullptr : initial ? p.h_in : p.h_out,
+                     cut ? nullptr : initial ? p.c_in : p.c_out, state_);
   }
-  // Goes on from a state that `finish` left.
-  __device__ void resume(const Problem& p) { index.load_state(p, p.h_out, p.c_out, state_); }
   __device__ void finish(const Problem& p) const { index.store_state(p, state_); }
 
   __device__ void prefetch(const Problem& p, int step) const {
@@ -182,7 +204,7 @@ class ForwardUnits {
     if (p.h_prev) Packed{}.store(index.at<Element>(p, p.h_prev, step));
   }
 
-  const Indexer index;
+  Indexer index;
   Bias<kUnits, Cell::kBiases> bias;
 
  private:
@@ -222,10 +244,10 @@ class BackwardUnits {
     index.load_bias(p, layer, bias);
   }
 
-  __device__ void start(const Problem& p) { index.load_state(p, p.h_in, p.c_in, gradient_); }
-
-  // Goes on from a gradient that `suspend` left.
-  __device__ void resume(const Problem& p) { index.load_state(p, p.h_out, p.c_out, gradient_); }
+  // From the final state's gradient, or else from one that `suspend` left.
+  __device__ void start(const Problem& p, bool final = true) {
+    index.load_state(p, final ? p.h_in : p.h_out, final ? p.c_in : p.c_out, gradient_);
+  }
   __device__ void suspend(const Problem& p) const { index.store_state(p, gradient_); }
 
   __device__ void finish(const Problem& p) {
@@ -332,7 +354,7 @@ class BackwardUnits {
 
   __device__ void pad(const Problem& p, int step) { store(p, step, Outputs{}); }
 
-  const Indexer index;
+  Indexer index;
   Bias<kUnits, kBiases> bias;
 
  private:

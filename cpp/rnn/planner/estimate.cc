@@ -47,9 +47,7 @@ float soft_max(std::initializer_list<float> limits) {
   return std::sqrt(std::sqrt(sum));
 }
 
-}  // namespace
-
-float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Costs& cost) {
+float persistent_cycles(const Plan& plan, const Shape& shape, int steps, const Costs& cost) {
   const int pass = shape.backward, scope = int(plan.scope), size = element_bytes(shape.format);
   const bool grid = plan.scope == Scope::kGrid, exact = shape.format == Format::kFloat32;
   const float gemm = gemm_cycles(plan, shape, cost), packets = packet_cycles(plan, shape, cost);
@@ -105,7 +103,7 @@ float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Cos
          waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);
 }
 
-float estimate_streamed_cycles(const Shape& shape, const Device& device, int steps,
+float streamed_cycles(const Shape& shape, const Device& device, int steps,
                                const Costs& cost) {
   const StreamedPlan plan = streamed_plan(shape, device);
   const int size = element_bytes(shape.format), halves = 1 + (shape.rows > kStreamedTile / 2);
@@ -119,6 +117,64 @@ float estimate_streamed_cycles(const Shape& shape, const Device& device, int ste
                      sequence_kilobytes(shape, all_units(shape)) * cost.streamed_kilobyte;
   return cost.streamed_launch + plan.operands_start / 1024 * cost.packed_kilobyte +
          (steps + 1.f) * step;
+}
+
+float wide_stage_cycles(const WidePlan& plan, const Costs::Wide& cost) {
+  const float streamed = float(plan.streamed_stages()) / plan.stages;
+  return soft_max({
+      plan.gemm_groups * plan.columns * cost.column,
+      // Shared memory delivers both factors, and takes in what is copied.
+      plan.gemm_groups * (cost.least_stage + plan.columns * cost.stage_column),
+      (plan.operand_bytes() + streamed * plan.weight_bytes()) / 1024 * cost.kilobyte,
+      cost.ring_latency / (plan.slots - 1) * (plan.slots <= plan.turns * plan.stages),
+      (streamed > 0) * cost.streamed_stage,
+  });
+}
+
+float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, int steps,
+                  const Costs::Wide& cost) {
+  const int pass = shape.backward, size = element_bytes(shape.format);
+  const float own_sums = plan.gemm_groups * plan.own_rows() * plan.columns * plan.sum_bytes / 1024.f;
+  const float gemm = plan.stages * wide_stage_cycles(plan, cost) + cost.turn +
+                     own_sums * ((plan.splits - 1) * cost.sent_kilobyte[0] + cost.sent_kilobyte[1]);
+
+  const int busy = std::min(plan.own_rows(), plan.pass_rows()) * plan.units / kUnitsPerThread;
+  const float sectors = plan.units * size % 32 ? cost.partial_sectors[pass] : 1;
+  const float visit = (cost.visit[pass] + (shape.gates + 1) * size / 2 * cost.visit_gate[pass]) *
+                      (busy > 128 ? cost.crowded[pass] : 1) * sectors;
+  const float cells = plan.gemm_groups * plan.passes() * visit;
+  const float exchange = cost.exchange + (plan.splits > 1) * cost.split_exchange +
+                         (plan.visits() > 1 ? cost.late_exchange + cells : cost.urgent[pass] * visit);
+
+  const float waves = ceil_div(shape.layers(), layers_at_once);
+  const float sequences = sequence_kilobytes(shape, all_units(shape)) / waves * sectors;
+  const float streamed = layers_at_once * plan.streamed_bytes() / 1024.f;
+  const float copied = plan.turns * (plan.row_groups * streamed + layers_at_once * plan.blocks() *
+                                     plan.stages * (plan.operand_bytes() / 1024.f));
+  // About 24 MB of the weights stay in L2 from one turn to the next.
+  const float from_dram = plan.turns * std::max(streamed - 24 * 1024, 0.f);
+  const float step = soft_max({
+      exchange + gemm,
+      plan.turns * (gemm + cost.sharing * cells),
+      plan.turns * cells,
+      sequences * cost.global_kilobyte + copied * cost.l2_kilobyte + from_dram * cost.dram_kilobyte,
+  });
+  const float weights = plan.stages * plan.weight_bytes() / 1024.f * cost.weight_kilobyte[pass];
+  return waves * (cost.launch + weights + steps * step);
+}
+
+}  // namespace
+
+float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
+                      const Costs& cost) {
+  switch (plan.scope) {
+    case Scope::kStreamed:
+      return streamed_cycles(shape, device, steps, cost);
+    case Scope::kWide:
+      return wide_cycles(plan.wide, plan.groups_at_once, shape, steps, cost.wide);
+    default:
+      return persistent_cycles(plan, shape, steps, cost);
+  }
 }
 
 }  // namespace seqops::rnn

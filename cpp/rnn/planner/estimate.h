@@ -44,14 +44,25 @@ struct Costs {
   // The streamed kernel. `stage` goes by whether GEMMs are exact, then by the halves of a tile.
   float stage[2][2] = {{394, 443}, {2156, 3226}}, streamed_gate[2] = {953, 4541};
   float streamed_step[2] = {433, 9568}, streamed_kilobyte = 0.159, streamed_launch = 461;
+
+  // The wide kernel: a stage, a tile's way from the GEMM to the cells, its cells, and the exchange.
+  // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block.
+  struct Wide {
+    float column = 1.9, least_stage = 110, stage_column = 0.9, kilobyte = 24, ring_latency = 1500;
+    float streamed_stage = 200, dram_kilobyte = 0.5, sent_kilobyte[2] = {50, 10}, turn = 200;
+    float visit[2] = {600, 900}, visit_gate[2] = {150, 200}, crowded[2] = {1.3, 1.3};
+    float urgent[2] = {0.6, 0.3}, sharing = 0.2, partial_sectors[2] = {1.3, 1.1};
+    float exchange = 3000, split_exchange = 500, late_exchange = 1000;
+    float global_kilobyte = 0.55, l2_kilobyte = 0.15;
+    float launch = 14000, weight_kilobyte[2] = {100, 80};
+  } wide;
 };
 
 // Plans are chosen for a sequence of this length, whatever the real one. Then a new length needs no
 // new kernel.
 constexpr int kPlannedSteps = 128;
 
-float estimate_cycles(const Plan& plan, const Shape& shape, int steps, const Costs& cost = {});
-float estimate_streamed_cycles(const Shape& shape, const Device& device, int steps,
-                               const Costs& cost = {});
+float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
+                      const Costs& cost = {});
 
 }  // namespace seqops::rnn

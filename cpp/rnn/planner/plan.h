@@ -6,25 +6,33 @@
 #include "host/device.h"
 #include "rnn/kernels/persistent_plan.h"
 #include "rnn/kernels/streamed_plan.h"
+#include "rnn/kernels/wide_plan.h"
 
 namespace seqops::rnn {
 
-constexpr std::array<std::string_view, 4> kScopeNames{"block", "cluster", "grid", "streamed"};
+constexpr std::array<std::string_view, 5> kScopeNames{"block", "cluster", "grid", "streamed", "wide"};
 
 // The kernels take 1, 2, 4 or a multiple of 8 units.
 constexpr int padded_units(int units) {
   return units <= 2 ? units : round_up(units, units <= 4 ? 4 : 8);
 }
 
-// Tests can fix any of these. Zero or empty leaves the choice free.
+// Tests can fix any of these. Zero or empty leaves the choice free. For the wide kernel, `tiles`
+// fixes its turns and `stack` its GEMM warpgroups.
 struct Overrides {
   std::string scope;
   int tiles, units_per_thread, stack, splits;
   auto operator<=>(const Overrides&) const = default;
+
+  bool allows_scope(Scope other) const { return scope.empty() || scope == kScopeNames[int(other)]; }
 };
 
-// For the streamed kernel, only `scope`, `workspace_bytes` and `cycles` are set.
+inline bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
+
+// Of a `KernelPlan`, the streamed and wide kernels have only `scope`. For the wide kernel,
+// `groups_at_once` counts layers.
 struct Plan : KernelPlan {
+  WidePlan wide;
   int groups_per_layer, groups_at_once;
   int shared_bytes;
   int64_t weight_bytes, workspace_bytes;
@@ -35,11 +43,12 @@ inline StreamedPlan streamed_plan(const Shape& shape, const Device& device) {
   return {shape, device.multiprocessors, device.shared_bytes};
 }
 
-// Every persistent plan that fits.
-std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
-                            const Overrides& overrides);
+// Every plan that fits: of one kernel, or of all.
+using PlanLister = std::vector<Plan>(const Shape& shape, const Device& device,
+                                     int64_t workspace_bytes, const Overrides& overrides);
+PlanLister persistent_plans, wide_plans, all_plans;
 
-// The fastest of them and the streamed kernel, by their estimates.
+// The fastest of them, by their estimates.
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides);
 

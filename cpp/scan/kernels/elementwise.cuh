@@ -1,12 +1,15 @@
 // The kernel for a cell whose units exchange nothing. It is bound by memory, and there may be few
 // threads, so each keeps the loads of kDepth steps in flight while it works on the kDepth before.
+// Where that is still too little for the memory's latency, it also prefetches later steps into L2.
 #pragma once
 
 #include "scan/kernels/units.cuh"
 
 namespace seqops::scan {
 
-template <class Config, int kCount, int kDepth>
+constexpr int kPrefetchDistance = 32;
+
+template <class Config, int kCount, int kDepth, bool kPrefetches>
 __global__ __launch_bounds__(kElementwiseThreads) void elementwise_scan(
     const __grid_constant__ Arrays arrays) {
   using Own = Units<Config, kCount, Config::kStride>;
@@ -37,6 +40,11 @@ __global__ __launch_bounds__(kElementwiseThreads) void elementwise_scan(
     const int64_t ahead = min(first + kDepth, own.steps - kDepth);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) next[i] = own.fetch_within(ahead + i);
+    // The threads that share a sector share out its steps.
+    constexpr int kSharers = 16 / kCount;
+#pragma unroll
+    for (int i = 0; i < kDepth && kPrefetches; i += kSharers)
+      own.prefetch(ahead + kPrefetchDistance + i + threadIdx.x % kSharers);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) take(int64_t(first) + i, now[i]);
   }
