@@ -9,7 +9,7 @@ CUDA_MAJOR ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
   2>/dev/null | awk -F, '$$1 + 0 < 580 || $$2 + 0 < 7.5 { old = 1 } END { print old ? 12 : 13 }')
 BIN := .venv/bin
 
-.PHONY: demo test stress sanitize planner benchmark lint install
+.PHONY: demo test stress sanitize planner benchmark reference lint install
 
 demo:
 	$(MAKE) install EXTRAS=examples CUDA=$(if $(GPU),ON,OFF)
@@ -36,6 +36,10 @@ planner: build/programs/planner
 benchmark:
 	$(MAKE) install EXTRAS=examples MORE="--group benchmarks $(MORE)"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+reference:
+	$(MAKE) install EXTRAS=test
+	$(BIN)/python tests/api_page.py
 
 lint: $(BIN)/pip
 	$(BIN)/pip install -q --group lint

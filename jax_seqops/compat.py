@@ -25,6 +25,16 @@ def _real_first(name: str, paddings: Any, shape: tuple[int, ...]) -> tuple[Any, 
     return xp.argsort(padded, axis=1, stable=True), (~padded).sum(1, dtype=np.int32)
 
 
+def _whole_numbers(labels: Any) -> Any:
+    """Floats become integers, and -1 where they are none, which only padding may hold."""
+    if any(jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in jax.tree.leaves(labels)):
+        xp: Any = np if checks.is_readable(labels) else jnp
+        array = xp.asarray(labels).astype(np.float32)
+        is_whole = (array == xp.floor(array)) & (abs(array) <= 2**24)
+        labels = xp.where(is_whole, array, -1).astype(np.int32)
+    return checks.integers("labels", labels)
+
+
 def _permute(logits: jax.Array, order: jax.Array) -> jax.Array:
     return jax.vmap(lambda row, at: row.at[at].get(unique_indices=True, mode="promise_in_bounds"))(
         logits, order
@@ -45,7 +55,7 @@ def ctc_loss(
     Args:
       logits: `[B, T, V]`.
       logit_paddings: `[B, T]`, 1 at a padded frame and 0 at a real one, in any order.
-      labels: `[B, L]`.
+      labels: `[B, L]`, integers or floats that hold them.
       label_paddings: `[B, L]`, likewise.
       blank_id: the blank's class.
       log_epsilon: labels that cannot fit cost `-log_epsilon`, and have a zero gradient.
@@ -57,7 +67,7 @@ def ctc_loss(
       >>> logits, paddings = jnp.zeros((1, 9, 5)), jnp.zeros((1, 9))
       >>> loss = so.compat.ctc_loss(logits, paddings, [[3, 1, 0]], [[0, 0, 1]])
     """
-    logits, labels = checks.floats("logits", logits), checks.integers("labels", labels)
+    logits, labels = checks.floats("logits", logits), _whole_numbers(labels)
     if logits.ndim != 3 or labels.ndim != 2:
         raise ValueError(
             f"logits and labels have shapes {logits.shape} and {labels.shape}; "

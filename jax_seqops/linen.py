@@ -11,29 +11,22 @@ from flax.core import FrozenDict
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_seqops import _modules
-from jax_seqops._conv.api import Activation
-from jax_seqops._conv.geometry import Padding
 from jax_seqops._core import checks
 from jax_seqops._dropout.api import dropout
-from jax_seqops._modules import Initializer
+from jax_seqops._modules import recurrent
+from jax_seqops._modules.common import Initializer
+from jax_seqops._modules.linen_convolutions import Conv1d, ConvTranspose1d
 from jax_seqops._rnn.weights import (
-    ARRAY_FIELDS,
     Cell,
     Nonlinearity,
     RNNWeights,
+    State,
     check_params,
     layer_shapes,
 )
 from jax_seqops._scan import flax_rnn
 
-__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "Scan", "to_variables"]
-
-
-def _arrays(layer: RNNWeights) -> dict[str, jax.Array]:
-    return {
-        field: getattr(layer, field) for field in ARRAY_FIELDS if getattr(layer, field) is not None
-    }
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "ConvTranspose1d", "Dropout", "Scan", "to_variables"]
 
 
 def to_variables(params: Sequence[RNNWeights]) -> dict[str, Any]:
@@ -48,12 +41,23 @@ def to_variables(params: Sequence[RNNWeights]) -> dict[str, Any]:
     """
     layers = enumerate(check_params(params))
     return {
-        "params": {_layer_name(i, w.nonlinearity, w.reset_after): _arrays(w) for i, w in layers}
+        "params": {_layer_name(i, w.nonlinearity, w.reset_after): w.arrays() for i, w in layers}
     }
 
 
 def _layer_name(index: int, nonlinearity: str, reset_after: bool) -> str:
     return f"layer_{index}{'_relu' * (nonlinearity == 'relu')}{'_reset_before' * (not reset_after)}"
+
+
+def _rebox(box: Any, array: jax.Array) -> Any:
+    if not isinstance(box, linen.meta.AxisMetadata):
+        return array
+    box = box.replace_boxed(array)
+    is_named_whole = len(getattr(box, "names", ())) == array.ndim
+    return box if is_named_whole else box.add_axis(0, {linen.meta.PARTITION_NAME: None})
+
+
+_BOXES = recurrent.Boxes(lambda box: jax.tree.leaves(box)[0], _rebox)
 
 
 class _Recurrent(linen.Module):
@@ -83,26 +87,36 @@ class _Recurrent(linen.Module):
     recurrent_kernel_init: Initializer | None = None
     bias_init: Initializer | None = None
     deterministic: bool | None = None
+    forget_bias: float | None = None
+
+    @linen.nowrap
+    def initialize_carry(self, rng: jax.Array | None, input_shape: Sequence[int]) -> State:
+        """A zero state. As in Flax, `input_shape` is one step's, `(B, I)`. `rng` is not used."""
+        widths = [self.proj_size or self.hidden_features, self.hidden_features]
+        runs = self.num_layers * (1 + self.bidirectional)
+        return recurrent.initial_state(
+            input_shape, runs, widths[: 1 + (self.cell == "lstm")], self.param_dtype
+        )
 
     def _params(self, inputs: int) -> tuple[RNNWeights, ...]:
         static: dict[str, Any] = {
             "nonlinearity": self.nonlinearity,
             "reset_after": self.reset_after,
         }
-        sizes = self.cell, inputs, self.hidden_features
+        cell, hidden = self.cell, self.hidden_features
         names = "num_layers", "bidirectional", "use_bias", "proj_size", "skip_input"
         options = static | {name: getattr(self, name) for name in names}
         initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
 
         def init(index: int, key: jax.Array) -> dict[str, jax.Array]:
-            return _arrays(
-                _modules.init_recurrent(
-                    key, *sizes, initializers, dtype=self.param_dtype, **options
-                )[index]
+            given: dict[str, Any] = {"forget_bias": self.forget_bias, "dtype": self.param_dtype}
+            params = recurrent.init_recurrent(
+                key, cell, inputs, hidden, initializers, _BOXES, **given, **options
             )
+            return params[index].arrays()
 
         layers = []
-        for index, shapes in enumerate(layer_shapes(*sizes, **options)):
+        for index, shapes in enumerate(layer_shapes(cell, inputs, hidden, **options)):
             name = _layer_name(index, **static)
             # Read as they are: Linen's own check ignores names, and would refuse peepholes.
             stored = self.has_variable("params", name)
@@ -130,7 +144,7 @@ class _Recurrent(linen.Module):
     ) -> tuple[jax.Array, Any]:
         """Takes `x [B, T, I]`. Returns `y [B, T, D*H]` and the final state."""
         params = self._params(_features(x))
-        options = _modules.CallOptions(
+        options = recurrent.CallOptions(
             self.dropout_rate,
             self.cell_clip,
             self.reverse,
@@ -183,62 +197,6 @@ class RNN(_Recurrent):
     """
 
     cell = "rnn"
-
-
-class Conv1d(linen.Module):
-    """`conv1d` from `[B, T, C]` to `[B, T_out, features]`.
-
-    It has the argument names, defaults and parameters of `flax.linen.Conv`.
-
-    Example:
-      >>> layer, x = jax_seqops.linen.Conv1d(64, 5, padding="CAUSAL"), jnp.ones((2, 100, 40))
-      >>> y = layer.apply(layer.init(jax.random.key(0), x), x)
-    """
-
-    features: int
-    kernel_size: int | Sequence[int]
-    strides: int | Sequence[int] = 1
-    padding: Padding = "SAME"
-    kernel_dilation: int | Sequence[int] = 1
-    feature_group_count: int = 1
-    use_bias: bool = True
-    activation: Activation = None
-    dtype: DTypeLike | None = None
-    param_dtype: DTypeLike = jnp.float32
-    precision: lax.PrecisionLike = None
-    implementation: checks.Implementation = None
-    kernel_init: Initializer = _modules.LECUN_NORMAL
-    bias_init: Initializer = jax.nn.initializers.zeros
-
-    @linen.nowrap
-    def _options(self) -> _modules.ConvOptions:
-        return _modules.ConvOptions(
-            self.kernel_size,
-            self.strides,
-            self.padding,
-            self.kernel_dilation,
-            self.feature_group_count,
-            self.activation,
-            self.dtype,
-            self.precision,
-            self.implementation,
-        ).checked()
-
-    @linen.compact
-    def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
-        shape = self._options().kernel_shape(_features(x), self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        bias = (
-            self.param("bias", self.bias_init, shape[2:], self.param_dtype)
-            if self.use_bias
-            else None
-        )
-        return self._options().run(x, kernel, bias, lengths)
-
-    @linen.nowrap
-    def output_lengths(self, lengths: checks.Integers) -> jax.Array:
-        """The lengths of this layer's outputs for inputs of `lengths`."""
-        return self._options().output_lengths(lengths)
 
 
 class Dropout(linen.Module):

@@ -10,23 +10,24 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_seqops import _modules
-from jax_seqops._conv.api import Activation
-from jax_seqops._conv.geometry import Padding
 from jax_seqops._core import checks
 from jax_seqops._dropout.api import check_rate, dropout
-from jax_seqops._modules import Initializer
+from jax_seqops._modules import recurrent
+from jax_seqops._modules.common import Initializer
+from jax_seqops._modules.nnx_convolutions import Conv1d, ConvTranspose1d
+from jax_seqops._modules.nnx_options import WithOptions
 from jax_seqops._rnn.weights import (
     ARRAY_FIELDS,
     Cell,
     Nonlinearity,
     Params,
     RNNWeights,
+    State,
     check_params,
 )
 from jax_seqops._scan import flax_rnn
 
-__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "Dropout", "Scan"]
+__all__ = ["GRU", "LSTM", "RNN", "Conv1d", "ConvTranspose1d", "Dropout", "Scan"]
 
 type _Rngs = nnx.Rngs | nnx.RngStream | jax.Array | None
 
@@ -80,7 +81,19 @@ class _Layer(nnx.Module):
         )
 
 
-class _Recurrent(_Random):
+def _rebox(box: Any, array: jax.Array) -> Any:
+    if not isinstance(box, nnx.VariableMetadata):
+        return array
+    metadata = dict(box.metadata)
+    if (names := metadata.get("out_sharding")) and len(names) < array.ndim:
+        metadata["out_sharding"] = None, *names
+    return dataclasses.replace(box, raw_value=array, metadata=metadata)
+
+
+_BOXES = recurrent.Boxes(lambda box: getattr(box, "raw_value", box), _rebox)
+
+
+class _Recurrent(_Random, WithOptions):
     cell: ClassVar[Cell]
 
     def __init__(
@@ -106,6 +119,7 @@ class _Recurrent(_Random):
         kernel_init: Initializer | None = None,
         recurrent_kernel_init: Initializer | None = None,
         bias_init: Initializer | None = None,
+        forget_bias: float | None = None,
         deterministic: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
@@ -113,12 +127,14 @@ class _Recurrent(_Random):
 
         An initialiser is called for each gate and direction. `None` draws as `init_rnn` does.
         """
-        params = _modules.init_recurrent(
+        params = recurrent.init_recurrent(
             rngs.params(),
             self.cell,
             in_features,
             hidden_features,
             (kernel_init, recurrent_kernel_init, bias_init),
+            _BOXES,
+            forget_bias=forget_bias,
             num_layers=num_layers,
             bidirectional=bidirectional,
             use_bias=use_bias,
@@ -128,17 +144,24 @@ class _Recurrent(_Random):
             reset_after=reset_after,
             dtype=param_dtype,
         )
-        options = _modules.CallOptions(
+        options = recurrent.CallOptions(
             dropout_rate, cell_clip, reverse, time_major, dtype, precision, implementation
         )
         self._hold(params, options, deterministic, rngs)
 
     def _hold(
-        self, params: Params, options: _modules.CallOptions, deterministic: bool, rngs: _Rngs
+        self, params: Params, options: recurrent.CallOptions, deterministic: bool, rngs: _Rngs
     ) -> None:
         self.layers = nnx.List(map(_Layer, params))
         self.options = options.checked(params)
         self._keep(self.options.dropout_rate, deterministic, "dropout", rngs)
+
+    def _checked(self, options: Any) -> Any:
+        return options.checked(self.params)
+
+    def initialize_carry(self, input_shape: Sequence[int], rngs: _Rngs = None) -> State:
+        """A zero state. As in Flax, `input_shape` is one step's, `(B, I)`. `rngs` is not used."""
+        return recurrent.state_for(self.params, input_shape)
 
     @classmethod
     def from_params(
@@ -209,65 +232,6 @@ class RNN(_Recurrent):
     """
 
     cell = "rnn"
-
-
-class Conv1d(nnx.Module):
-    """`conv1d` from `[B, T, in_features]` to `[B, T_out, out_features]`.
-
-    It has the argument names, defaults and parameters of `flax.nnx.Conv`.
-
-    Example:
-      >>> layer = jax_seqops.nnx.Conv1d(40, 64, 5, strides=2, padding=2, rngs=nnx.Rngs(0))
-      >>> y = layer(jnp.ones((2, 100, 40)), lengths=[100, 37])
-      >>> layer.output_lengths([100, 37]).tolist()
-      [50, 19]
-    """
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int] = 1,
-        *,
-        padding: Padding = "SAME",
-        kernel_dilation: int | Sequence[int] = 1,
-        feature_group_count: int = 1,
-        use_bias: bool = True,
-        activation: Activation = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
-        implementation: checks.Implementation = None,
-        kernel_init: Initializer = _modules.LECUN_NORMAL,
-        bias_init: Initializer = jax.nn.initializers.zeros,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.options = _modules.ConvOptions(
-            kernel_size,
-            strides,
-            padding,
-            kernel_dilation,
-            feature_group_count,
-            activation,
-            dtype,
-            precision,
-            implementation,
-        ).checked()
-        shape = self.options.kernel_shape(in_features, out_features)
-        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
-        self.bias = nnx.data(
-            nnx.Param(bias_init(rngs.params(), shape[2:], param_dtype)) if use_bias else None
-        )
-
-    def __call__(self, x: ArrayLike, *, lengths: checks.Integers | None = None) -> jax.Array:
-        return self.options.run(
-            x, self.kernel[...], None if self.bias is None else self.bias[...], lengths
-        )
-
-    def output_lengths(self, lengths: checks.Integers) -> jax.Array:
-        """The lengths of this layer's outputs for inputs of `lengths`."""
-        return self.options.output_lengths(lengths)
 
 
 class Dropout(_Random):

@@ -67,6 +67,9 @@ def recurrent(draw, implementation, large):
     inputs = hidden if init["skip_input"] else draw.around("inputs", 8, 32)
     format, steps = draw.one("format", *FORMATS), draw.around("steps", 2, 4, 8, 12)
     masks = draw.one("masks", False, True)
+    on_hopper = not draw.made.get("card") and extension.local_capabilities() == {"9.0"}
+    if on_hopper and hidden > 4 and format != "highest" and draw.one("wide", False, False, True):
+        scope = "wide"
     with override(rnn_scope=scope):
         check_layer(
             implementation,
@@ -101,7 +104,7 @@ def convolution(draw, implementation, large):
         inputs = draw.one("inputs", 1, 2, 3) if kind == "few" else draw.around("inputs", 8, 16, 64)
         outputs, taps = draw.around("outputs", 8, 64, 128), draw.around("taps", 2, 4, 16)
     dilation, batch = draw.one("dilation", 1, 1, 2, 3), draw.around("batch", 2, 3)
-    steps = (taps - 1) * dilation + draw.around("steps", 8, 64, *[128, 192, 256] * large)
+    steps = (taps - 1) * dilation + draw.around("steps", 8, 64, *[128, 192, 256, 600] * large)
     lengths = draw.lengths(batch, steps)
     options = {
         "groups": groups,

@@ -34,12 +34,14 @@ def every_kind(card):
         recurrent("relu", 3000, 3, **HIGHEST),
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
-        recurrent("lstm", 64, 1024),
-        recurrent("rnn", 200, 6000),
+        recurrent("lstm", 16, 1024),
+        recurrent("lstm", 128, 1200),
+        recurrent("rnn", 2000, 6000),
         generated("norm_gru", 16, 256),
         generated("min_gru", 4, 64, jnp.float32),
         convolution(3, 64, 64, activation="gelu"),
         convolution(3, 32, 128, dtype=jnp.float32, resets=True),
+        convolution(7, 16, 24),
         convolution(10, 1, 64, **HIGHEST),
         convolution(4, 64, 64, groups=64, activation="silu"),
         convolution(31, 64, 64, groups=64, dtype=jnp.float16),
@@ -63,6 +65,13 @@ def test_the_problems_reach_every_kernel_and_scope():
     assert len(passes) == 6
 
 
+def wide_registers(definitions):
+    """What a thread has at launch, if all the warpgroups of a WidePlan share an SM's registers."""
+    if found := re.search(r"WidePlan kPlan{(.*)}", definitions):
+        *_, gemm_groups, _, _, cell_groups, _, _ = map(int, found[1].split(","))
+        return 512 // (1 + gemm_groups + cell_groups) // 8 * 8
+
+
 @pytest.mark.parametrize("major", [12, 13])
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kind_of_kernel_compiles(card, major):
@@ -82,6 +91,7 @@ def test_every_kind_of_kernel_compiles(card, major):
             "persistent_recurrence": 128,
             "persistent_scan": 128,
             "streamed_recurrence": 168,
+            "wide_recurrence": wide_registers(definitions),
             "toeplitz_gradients": 128,
         }
         if CARDS[card].endswith("a") and (
@@ -93,6 +103,7 @@ def test_every_kind_of_kernel_compiles(card, major):
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
     "large gru": functools.partial(recurrent, "gru", 8, 800),
+    "wide lstm": functools.partial(recurrent, "lstm", 128, 1200),
     "generated": functools.partial(generated, "norm_gru", 4, 64),
     "narrow dense": functools.partial(convolution, 3, 32, 32),
     "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),

@@ -25,6 +25,12 @@ def test_own_cell():
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 75
 
 
+def test_the_codec_learns_and_streams():
+    output = run("stream_codec.py", "--steps", "100", "--chunk", "100")
+    before, after = map(float, re.search(r"([\d.]+) at first, ([\d.]+) after", output).groups())
+    assert after < before / 5 and float(re.search(r"6 chunks .* most (\S+)", output)[1]) < 1e-5
+
+
 def test_speech_reads_a_folder(tmp_path):
     assert "is not a folder" in run(
         "recognise.py", "--speech", tmp_path / "missing", succeeds=False

@@ -126,18 +126,72 @@ def test_linen_dropout(module):
     assert not np.array_equal(call(0), call(1)) and not np.array_equal(call(0), call(0, True))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"strides": 2, "feature_group_count": 2}, {"padding": "CAUSAL", "kernel_dilation": (2,)}],
-)
-def test_conv_is_flaxs(options):
-    options = options | {"precision": "highest", "bias_init": nnx.initializers.normal()}
-    ours, theirs = (
-        kind(4, 6, (4,), rngs=nnx.Rngs(0), **options) for kind in (so.nnx.Conv1d, nnx.Conv)
+def test_partitioned_initialisers():
+    mesh = jax.make_mesh((1,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
+    plain = {"kernel_init": nnx.initializers.normal(), "bias_init": nnx.initializers.ones}
+    names = {"kernel_init": (None, "model"), "bias_init": ("model",)}
+
+    def boxed(library):
+        return {n: library.with_partitioning(init, names[n]) for n, init in plain.items()}
+
+    with jax.set_mesh(mesh):
+        ours, expected = (so.nnx.LSTM(4, 8, rngs=nnx.Rngs(0), **o) for o in (boxed(nnx), plain))
+        assert_equal(ours(X), expected(X))
+    assert ours.layers[0].w_ih.sharding.spec == jax.P(None, None, "model")
+    assert ours.layers[0].b_hh.sharding.spec == jax.P(None, "model")
+
+    module = so.linen.LSTM(8, forget_bias=2, **boxed(linen))
+    y, variables = module.init_with_output(KEY, X)
+    specs = linen.get_partition_spec(variables)["params"]["layer_0"]
+    assert (specs["w_ih"], specs["b_hh"]) == (jax.P(None, None, "model"), jax.P(None, "model"))
+    assert_equal(module.apply(variables, X), y)
+    assert_equal(linen.unbox(variables), so.linen.LSTM(8, forget_bias=2, **plain).init(KEY, X))
+
+
+def test_the_forget_bias():
+    layers = (
+        so.init_rnn(KEY, "lstm", 4, 8, forget_bias=1.5)[0],
+        so.nnx.LSTM(
+            4, 8, forget_bias=1.5, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)
+        ).params[0],
     )
-    assert_close(ours(X), theirs(X), 1e-5)
-    ours, theirs = (kind(6, (4,), **options) for kind in (so.linen.Conv1d, linen.Conv))
-    assert_close(ours.init_with_output(KEY, X), theirs.init_with_output(KEY, X), 1e-5)
+    for layer in layers:
+        forget, other = layer.gate("f"), layer.gate("i")
+        assert (forget.b_ih + forget.b_hh == 1.5).all() and (other.b_ih <= 1).all()
+    with pytest.raises(ValueError, match="except for an LSTM with biases"):
+        so.nnx.GRU(4, 8, forget_bias=1, rngs=nnx.Rngs(0))
+
+
+def test_the_first_carry_is_what_none_stands_for():
+    options = {"num_layers": 2, "bidirectional": True, "proj_size": 3}
+    module, twin = so.nnx.LSTM(4, 8, rngs=nnx.Rngs(0), **options), so.linen.LSTM(8, **options)
+    state = module.initialize_carry((3, 4))
+    assert_equal(module(X, state), module(X))
+    assert_equal(twin.initialize_carry(KEY, (3, 4)), state)
+    assert so.linen.GRU(8).initialize_carry(KEY, (4,)).shape == (1, 8)
+    with pytest.raises(ValueError, match="that of one step"):
+        module.initialize_carry(X.shape)
+
+
+def test_setting_an_option_takes_effect_or_raises():
+    model = nnx.Sequential(
+        so.nnx.Conv1d(4, 4, 3, rngs=nnx.Rngs(0)), so.nnx.GRU(4, 8, rngs=nnx.Rngs(0))
+    )
+    (conv, gru), call = model.layers, nnx.jit(lambda module: module(X))
+    before = call(gru)
+    gru.reverse, conv.strides = True, 2
+    assert gru.reverse and not np.array_equal(call(gru)[0], before[0])
+    assert_close(call(gru), so.gru(gru.params, X, reverse=True), 1e-6)
+    assert call(conv).shape == (3, 4, 4)
+    model.set_attributes(implementation="nonsense")
+    for module in (conv, gru):
+        with pytest.raises(ValueError, match="implementation is 'nonsense'"):
+            module(X)
+    for module, name in ((gru, "num_layers"), (gru, "reset_after"), (conv, "kernel_size")):
+        with pytest.raises(AttributeError, match=f"{name} went into the weights"):
+            setattr(module, name, 2)
+    with pytest.raises(ValueError, match="cell_clip is 1"):
+        gru.cell_clip = 1
 
 
 def test_an_ensemble_under_vmap():

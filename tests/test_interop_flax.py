@@ -6,7 +6,7 @@ import pytest
 from flax import linen, nnx
 from interop_cases import LENGTHS, REAL, X, randomised
 from rnn_cases import run
-from support import assert_close
+from support import assert_close, normal
 
 import jax_seqops as so
 from jax_seqops import interop
@@ -74,3 +74,32 @@ def test_flax_cells_with_other_functions():
     ):
         with pytest.raises(ValueError, match="_fn"):
             interop.from_flax(cell)
+
+
+def test_wrappers_convert_whole(other_frameworks_settings):
+    x, key = normal(0, 2, 5, 3), jax.random.key(0)
+    rngs = nnx.Rngs(0)
+    module = nnx.Bidirectional(*(nnx.RNN(nnx.GRUCell(3, 4, rngs=rngs)) for _ in range(2)))
+    assert_close(so.gru(so.interop.from_flax(module), x)[0], module(x), 1e-5)
+    assert_close(
+        so.gru(so.interop.from_flax(module.forward_rnn), x)[0], module.forward_rnn(x), 1e-5
+    )
+
+    boxed = linen.with_partitioning(linen.initializers.normal(1), (None, "model"))
+    cells = [linen.SimpleCell(4, jax.nn.relu, kernel_init=boxed) for _ in range(2)]
+    module = linen.Bidirectional(*map(linen.RNN, cells))
+    y, variables = module.init_with_output(key, x)
+    for params in (
+        so.interop.from_flax(module.bind(variables)),
+        so.interop.from_flax(variables, **vars(module)),
+        so.interop.from_flax(variables, nonlinearity="relu"),
+    ):
+        assert_close(so.rnn(params, x)[0], y, 1e-5)
+
+
+def test_what_a_wrapper_changes_is_refused():
+    rnn = nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0)), reverse=True)
+    with pytest.raises(ValueError, match="reverse is True"):
+        so.interop.from_flax(rnn)
+    with pytest.raises(ValueError, match="expected a concatenation"):
+        so.interop.from_flax(nnx.Bidirectional(rnn, rnn, merge_fn=lambda a, b: a + b))

@@ -28,6 +28,7 @@ PROBLEMS = {
     "many rows": (memory_cases.recurrent, "lstm", 10**6, 4, 8),
     "many rows of one unit": (memory_cases.recurrent, "gru", 10**6, 4, 1, 1),
     "many layers": (memory_cases.recurrent, "lstm", 1, 8, 16, 16, 32_768),
+    "many tiny layers": (memory_cases.recurrent, "gru", 1, 4, 3, 3, 70_000),
     "many label sets": (memory_cases.label_sets, 256, 500, 5000, 30),
     "long filter": (memory_cases.convolution, 1, 1_250_000, 1, 2, 511),
     "many filters": (memory_cases.convolution, 8, 4096, 256, 8, 3, 1, 64),

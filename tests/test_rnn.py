@@ -206,3 +206,31 @@ def test_init_rnn():
     assert_equal(params[1].gate("g").w_ih, params[1].w_ih[..., 128:192])
     assert [s.shape for s in so.init_state(params, 3)] == [(4, 3, 7), (4, 3, 64)]
     assert [s.shape for s in so.init_state(params)] == [(4, 7), (4, 64)]
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru", "relu"])
+def test_single_steps_make_up_the_sequence(implementation, cell):
+    params, x, resets = weights(cell, 4, 8, num_layers=2), normal(0, 3, 5, 4), normal(1, 3, 5) > 0.5
+    options, state = (
+        {"precision": "highest", "implementation": implementation},
+        random_state(params, 3),
+    )
+
+    def step(state, at):
+        return so.rnn_step(params, at[0], state, resets=at[1], **options)[::-1]
+
+    last, y = jax.lax.scan(step, state, (x.swapaxes(0, 1), resets.T))
+    assert_close((y.swapaxes(0, 1), last), run(params, x, state, resets=resets, **options), 1e-5)
+    assert_close(
+        so.rnn_step(params, x[0, 0], **options)[0], run(params, x[0], **options)[0][0], 1e-5
+    )
+
+
+def test_a_step_and_a_sequence_are_not_mistaken():
+    params, x = weights("gru", 4, 8), normal(0, 3, 4)
+    with pytest.raises(ValueError, match="use rnn_step"):
+        so.gru(params, x, random_state(params, 3))
+    with pytest.raises(ValueError, match="without time"):
+        so.rnn_step(params, x[None])
+    with pytest.raises(ValueError, match="bidirectional"):
+        so.rnn_step(weights("gru", 4, 8, bidirectional=True), x)

@@ -28,6 +28,16 @@ CROWDED = [
     ("grid", 3, "lstm", 151, 376),
 ]
 CROWDED_STEPS = 13
+# The wide kernel's ways to divide a step: format, cell, B, H, turns, GEMM warpgroups and splits.
+WIDE = [
+    ("bfloat16", "lstm", 5, 200, 1, 1, 1),
+    ("float16", "gru", 70, 504, 1, 1, 8),
+    ("bfloat16", "rnn", 301, 520, 2, 1, 2),
+    ("float32", "lstm", 130, 328, 1, 2, 4),
+    ("float16", "lstm", 901, 264, 2, 2, 1),
+    ("bfloat16", "gru", 1101, 136, 6, 1, 2),
+    ("float32", "gru", 150, 1800, 2, 1, 2),
+]
 
 
 @pytest.mark.gpu
@@ -38,6 +48,40 @@ def test_every_scope(scope, cell, format):
     with override(rnn_scope=scope):
         outputs, infer = check_layer("cuda", format, cell, 11, 9, 72, bidirectional=True)
         assert_close(infer(), outputs, FORMATS[format][2])
+
+
+@pytest.fixture
+def hopper():
+    if extension.local_capabilities() != {"9.0"}:
+        pytest.skip("needs a Hopper card")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_wide_kernel(hopper, cell, format):
+    test_every_scope("wide", cell, format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("delays", [False, True])
+@pytest.mark.parametrize("case", WIDE, ids=str)
+def test_wide_variants(hopper, case, delays):
+    format, cell, batch, hidden, turns, groups, splits = case
+    fixed = {"rnn_tiles": turns, "rnn_stack": groups, "rnn_splits": splits}
+    with override(rnn_scope="wide", delays=delays, **fixed):
+        _, infer = check_layer("cuda", format, cell, batch, 7, hidden)
+        assert_equal(infer(), infer())
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_wide_variants_hold_or_stream_their_weights(backward):
+    streams = set()
+    for format, cell, batch, hidden, turns, groups, splits in WIDE:
+        fixed = {"scope": "wide", "tiles": turns, "stack": groups, "splits": splits}
+        found = plan("h100", hidden, batch, backward, cell, 2 * (format == "float32"), **fixed)
+        streams.add(found["streamed_stages"] > 0)
+    assert streams == {False, True}
 
 
 def plan(card, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):
@@ -142,8 +186,12 @@ def test_random_delays_bring_out_no_race(scope, tiles, cell, batch, hidden):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scope", ["block", "cluster", "grid", "streamed"])
-def test_instances_with_their_own_weights(scope):
+@pytest.mark.parametrize("scope", ["block", "cluster", "grid", "streamed", "wide"])
+def test_instances_with_their_own_weights(request, scope):
+    precision, tolerance = "highest", 3e-5
+    if scope == "wide":  # which has no exact GEMM
+        request.getfixturevalue("hopper")
+        _, precision, _, tolerance = FORMATS["float32"]
     params = jax.tree.map(
         lambda *w: jax.numpy.stack(w), *(weights("gru", 4, 32, seed) for seed in range(3))
     )
@@ -151,12 +199,13 @@ def test_instances_with_their_own_weights(scope):
 
     def layer(implementation):
         return jax.vmap(
-            lambda p, x: so.gru(p, x, precision="highest", implementation=implementation)
+            lambda p, x: so.gru(p, x, precision=precision, implementation=implementation)
         )
 
     cotangents = random_cotangents(layer("xla"), args)
     with override(rnn_scope=scope):
-        assert_close(*(with_gradients(layer(i), args, cotangents) for i in ("cuda", "xla")), 3e-5)
+        found, expected = (with_gradients(layer(i), args, cotangents) for i in ("cuda", "xla"))
+    assert_close(found, expected, tolerance)
 
 
 @pytest.mark.gpu
@@ -176,8 +225,10 @@ def test_weight_gradient_sums_over_all_positions(batch, steps, directions):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_each_size_finds_its_scope(backward):
-    scopes = [plan("h100", hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 4096)]
-    assert scopes == ["block", "cluster", "grid", "streamed"]
+    scopes = [plan("h100", hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 2560)]
+    assert scopes == ["block", "cluster", "grid", "wide"]
+    assert plan("h100", 1200, 128, backward)["scope"] == "wide"
+    assert plan("a100", 2560, backward=backward)["scope"] == "streamed"
     assert plan("a100", 384, backward=backward)["scope"] == "grid"
 
 
@@ -195,7 +246,7 @@ def test_plans_cover_the_problem_within_the_device(card):
             )
             assert found["groups_per_layer"] * found["tiles"] * found["rows"] >= batch
             assert found["shared_bytes"] <= 1024 * shared_kilobytes
-            assert found["blocks"] * found["groups_at_once"] <= multiprocessors
+            assert found["all_blocks"] * found["groups_at_once"] <= multiprocessors
         elif card in ("h100", "a100"):
             assert hidden > (384 if batch == 300 else 512)
 

@@ -14,6 +14,7 @@ from rnn_cases import weights
 from support import assert_equal, normal
 
 import jax_seqops as so
+from jax_seqops._core import extension
 from jax_seqops._core.overrides import override
 
 BUSY = """
@@ -48,6 +49,7 @@ def test_wild_traced_lengths_spoil_only_their_rows(primitives, name):
 def model():
     """A step of gradient descent through every kind of kernel, and its first weights."""
     scopes = ["block", "cluster", "grid", "streamed"]
+    scopes += ["wide"] * (extension.local_capabilities() == {"9.0"})
     params = {scope: weights("lstm", 64, 64, seed) for seed, scope in enumerate(scopes)}
     shapes = {"few": (5, 1, 64), "dense": (3, 64, 64), "short": (3, 1, 64), "long": (15, 1, 64)}
     params |= {name: normal(0, *shape, scale=0.2) for name, shape in shapes.items()}

@@ -1,5 +1,7 @@
 """CTC and convolution against optax and PyTorch."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -35,9 +37,24 @@ def test_compat_ctc_agrees_with_optax(traced):
         jax.default_matmul_precision("highest"),
     ):
         expected = jax.jit(step, static_argnums=0)(optax.ctc_loss, logits, *rest)
-    logits[rest[0] == 1] = np.nan
+    logits = np.where(rest[0][..., None] == 1, np.float32(np.nan), logits)
     ours = jax.jit(step, static_argnums=0) if traced else step
     assert_close(ours(so.compat.ctc_loss, logits, *rest), expected, 1e-4)
+
+
+def test_compat_ctc_takes_float_labels_as_optax_does(other_frameworks_settings):
+    logits, frames, labels, paddings = optax_problem()
+    labels = np.where(paddings == 1, 0.5, labels).astype(np.float32)
+    loss = functools.partial(
+        so.compat.ctc_loss, logits, frames, label_paddings=paddings, blank_id=6
+    )
+    expected = optax.ctc_loss(logits, frames, labels, paddings, blank_id=6)
+    for function in (loss, jax.jit(loss)):
+        assert_close(function(labels), expected, 1e-4)
+    labels[0, 0] = 1.5
+    assert np.isnan(jax.jit(loss)(labels)).tolist() == [True, False, False, False]
+    with pytest.raises(ValueError, match="labels"):
+        loss(labels)
 
 
 def test_compat_ctc_skips_holes_in_labels_and_prices_misfits():

@@ -301,3 +301,22 @@ def test_two_processes():
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", ["gru", "conv", "ctc"])
+def test_forward_mode(name, style):
+    (weights, x, rows), loss = CASES[name].arguments(batch=8), CASES[name].loss(None)
+
+    def slope(weights, x, rows):
+        return jax.jvp(lambda *a: loss(*a, rows), (weights, x), (weights, x))[1]
+
+    expected, specs = on_one_device(slope, weights, x, rows), (jax.P(), *[jax.P("data")] * 2)
+    total = slope
+    if style == "shard_map":
+        total = jax.shard_map(
+            lambda *a: jax.lax.psum(slope(*a), "data"), in_specs=specs, out_specs=jax.P()
+        )
+    with mesh_of(style):
+        args = map(jax.device_put, (weights, x, rows), specs)
+        assert_close(jax.jit(total)(*args), expected, 3e-5)

@@ -13,7 +13,11 @@ struct Layer {
 };
 
 inline Layer layer_of(const Problem& p) {
-  return {p.taps, p.stride, p.dilation, p.groups, p.input.channels / p.groups,
+  return {p.taps,
+          p.stride,
+          p.dilation,
+          p.groups,
+          p.input.channels / p.groups,
           p.output.channels / p.groups};
 }
 

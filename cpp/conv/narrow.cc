@@ -8,7 +8,8 @@
 namespace seqops::conv {
 namespace {
 
-// Costs are an SM's cycles for one row of one group. These rates are an H100's, and only rank plans.
+// Costs are an SM's cycles for one row of one group. These rates are an H100's, and only rank
+// plans.
 constexpr float kMmaCycles = 1.65f, kSharedBytesPerCycle = 128, kGlobalBytesPerCycle = 13;
 constexpr float kStageCycles = 300;
 constexpr int kMostTiles = 16, kMostGradientTiles = 18;  // of accumulators in a warp
@@ -45,7 +46,8 @@ struct Cheapest {
 std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
   if (!is_narrow(layer) || (transposed && layer.stride > 1 && layer.dilation > 1)) return {};
   const int read = transposed ? layer.outputs : layer.inputs;
-  const int width = transposed ? layer.inputs : layer.outputs, stride = transposed ? 1 : layer.stride;
+  const int width = transposed ? layer.inputs : layer.outputs,
+            stride = transposed ? 1 : layer.stride;
   NarrowPlan plan{.phases = transposed ? layer.stride : 1};
   plan.taps = ceil_div(layer.taps, plan.phases);
   plan.head_phases = layer.taps - (plan.taps - 1) * plan.phases;
@@ -57,13 +59,16 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
     plan.span = {groups, read / plan.channel_chunks, lines, stride};
     // Between channel chunks the accumulators must stay as they are.
     if (plan.channel_chunks > 1 && (plan.column_chunks > 1 || plan.head_granules())) return;
+    // Where a line is written in several column chunks, small tiles were measured to be faster.
+    if (plan.column_chunks > 1 && (plan.row_tiles > 2 || plan.row_tiles * plan.column_tiles > 8))
+      return;
     if (plan.span.lines_at_once() == 0) return;
     const bool is_whole = groups == layer.groups;
     const float gemm = plan.column_chunks * plan.steps() * kNarrowWarps *
                        step_cycles(plan.row_tiles, plan.column_tiles);
-    const float stage = (gemm + kStageCycles) / groups +
-                        traffic_cycles(lines, groups, plan.span.channels,
-                                       is_whole && plan.channel_chunks == 1);
+    const float stage =
+        (gemm + kStageCycles) / groups +
+        traffic_cycles(lines, groups, plan.span.channels, is_whole && plan.channel_chunks == 1);
     best.consider(plan, plan.channel_chunks * stage / plan.rows() +
                             traffic_cycles(plan.phases, groups, width, is_whole));
   };
@@ -97,15 +102,18 @@ std::optional<NarrowGradientPlan> search_gradients(const Layer& layer) {
     const bool is_whole = groups == layer.groups;
     const float gemm = ceil_div(positions / 16, plan.splits) * kNarrowWarps *
                        step_cycles(plan.row_tiles, plan.column_tiles);
-    const float stage =
-        (gemm + kStageCycles) / groups + traffic_cycles(lines, groups, layer.inputs, is_whole) +
-        traffic_cycles(positions, groups, plan.output.channels, is_whole && plan.column_blocks == 1);
+    const float stage = (gemm + kStageCycles) / groups +
+                        traffic_cycles(lines, groups, layer.inputs, is_whole) +
+                        traffic_cycles(positions, groups, plan.output.channels,
+                                       is_whole && plan.column_blocks == 1);
     best.consider(plan, plan.column_blocks * stage / positions);
   };
-  for (plan.column_blocks = 1; plan.column_blocks <= ceil_div(layer.outputs, 32); ++plan.column_blocks) {
+  for (plan.column_blocks = 1; plan.column_blocks <= ceil_div(layer.outputs, 32);
+       ++plan.column_blocks) {
     if (plan.column_blocks > 1 && layer.outputs % (kGranule * plan.column_blocks)) continue;
     for (plan.column_tiles = 2; plan.column_tiles <= 8; plan.column_tiles += 2) {
-      for (plan.row_tiles = 1; plan.row_tiles * plan.column_tiles <= kMostGradientTiles; ++plan.row_tiles) {
+      for (plan.row_tiles = 1; plan.row_tiles * plan.column_tiles <= kMostGradientTiles;
+           ++plan.row_tiles) {
         plan.row_chunks = ceil_div(all_row_tiles, plan.row_tiles);
         for (int groups = 1; groups <= (plan.column_blocks > 1 ? 1 : kNarrowWarps); ++groups) {
           for (int positions = 32; positions <= 512 && layer.groups % groups == 0; positions *= 2)
@@ -149,8 +157,9 @@ void run_narrow(const Problem& p, const Pass& pass, Stream& stream) {
   const int rows = ceil_div(write.steps + p.padding % plan.phases, plan.phases);
   const int tiles_per_row = ceil_div(rows, plan.rows());
   const int64_t layers = int64_t(p.instances) * p.groups / plan.span.groups;
-  const int parts = std::min<int64_t>(std::max<int64_t>(2 * stream.device().multiprocessors / layers, 1),
-                                      grid_size(int64_t(p.rows) * tiles_per_row));
+  const int parts =
+      std::min<int64_t>(std::max<int64_t>(2 * stream.device().multiprocessors / layers, 1),
+                        grid_size(int64_t(p.rows) * tiles_per_row));
   stream.launch({"conv/kernels/narrow.cuh",
                  instantiation("conv::narrow_convolution", math_name(p.format), pass.transposed,
                                plan.span.copy_bytes(), plan.row_tiles, plan.column_tiles, run,

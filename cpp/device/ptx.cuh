@@ -19,7 +19,8 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ inline bool elect() {
   uint32_t chosen = threadIdx.x % 32 == 0;
   if constexpr (kArchitecture.has_tma()) {
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(chosen));
   }
   return chosen;
 }

@@ -26,10 +26,17 @@ nb::dict describe_plan(const std::string& card, const std::string& cell, int for
                                 {scope, tiles, units_per_thread, stack, splits});
   nb::dict described;
   described["scope"] = std::string(kScopeNames[int(plan.scope)]);
-  described["blocks"] = plan.blocks, described["units"] = plan.units;
-  described["tiles"] = plan.tiles, described["rows"] = plan.rows;
-  described["passes"] = plan.passes, described["shared_slots"] = plan.shared_slots();
-  described["groups_per_layer"] = plan.groups_per_layer;
+  if (const WidePlan& wide = plan.wide; plan.scope == Scope::kWide) {
+    described["blocks"] = wide.column_tiles, described["units"] = wide.units;
+    described["splits"] = wide.splits, described["streamed_stages"] = wide.streamed_stages();
+    described["tiles"] = wide.turns, described["rows"] = wide.turn_rows();
+    described["groups_per_layer"] = wide.row_groups, described["all_blocks"] = wide.blocks();
+  } else {
+    described["blocks"] = plan.blocks, described["units"] = plan.units;
+    described["tiles"] = plan.tiles, described["rows"] = plan.rows;
+    described["passes"] = plan.passes, described["shared_slots"] = plan.shared_slots();
+    described["groups_per_layer"] = plan.groups_per_layer, described["all_blocks"] = plan.blocks;
+  }
   described["groups_at_once"] = plan.groups_at_once;
   described["shared_bytes"] = plan.shared_bytes;
   described["fits_workspace"] = plan.workspace_bytes <= full_workspace_bytes(shape);

@@ -23,8 +23,8 @@ void require_aligned_units(const Problem& p, int units_per_thread, const Stream&
 
 // The struct `Config`, but for the lines that describe the plan.
 std::string config_with(const std::string& plan, const std::string& cell, const Problem& p) {
-  return "struct Config {\n  using Math = " + std::string(math_of(p)) + ";\n  using Cell = " + cell +
-         ";\n" +
+  return "struct Config {\n  using Math = " + std::string(math_of(p)) +
+         ";\n  using Cell = " + cell + ";\n" +
          constants({{"int kUnits", p.units},
                     {"int kDirections", p.directions},
                     {"bool kBackward", p.backward}}) +
@@ -67,7 +67,8 @@ void run_wide(const Cell& cell, const Problem& p, const Plan& plan, Stream& stre
     const int layers = std::min(plan.groups_at_once, p.layers() - first);
     // The counters start at zero, and so does the padding of K.
     stream.fill(p.workspace, 0, layers * (wide.counters_bytes() + pads_k * 2 * wide.copy_bytes()));
-    stream.launch(kernel, {layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
+    stream.launch(kernel,
+                  {layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
                   WideArguments{p, first, layers});
   }
 }

@@ -14,11 +14,11 @@ from jax_seqops._core import checks
 type Padding = str | int | Sequence[int]
 
 
-def explicit_padding(padding: Any) -> tuple[int, int]:
+def explicit_padding(padding: Any, least: int | None = 0) -> tuple[int, int]:
     pair = (padding, padding) if isinstance(padding, numbers.Integral) else padding
     if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"padding is {padding!r}; expected an integer or a pair (left, right)")
-    return checks.integer("padding", pair[0], 0), checks.integer("padding", pair[1], 0)
+    return checks.integer("padding", pair[0], least), checks.integer("padding", pair[1], least)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +59,34 @@ class Window:
             total = jax.core.max_dim(total - (steps - 1) % self.stride, 0)
         return total // 2, total - total // 2
 
-    def output_lengths(self, lengths: jax.Array, padding: tuple[int, int]) -> jax.Array:
-        room = lengths + (sum(padding) - self.span)
-        return jnp.where((lengths > 0) & (room >= 0), room // self.stride + 1, 0)
+    def transposed_padding(self, padding: Any, output_padding: int) -> tuple[int, int]:
+        """The padding of the convolution that a transposed one is, over its spread-out input."""
+        (left, right), limit = explicit_padding(padding), max(self.stride, self.dilation)
+        if checks.integer("output_padding", output_padding, 0) >= limit:
+            raise ValueError(
+                f"output_padding is {output_padding}; expected less than {limit}, "
+                "the larger of stride and dilation"
+            )
+        return self.span - 1 - left, self.span - 1 - right + int(output_padding)
+
+
+def output_lengths(
+    lengths: jax.Array, span: int, padding: tuple[int, int], stride: int = 1, spread: int = 1
+) -> jax.Array:
+    """For an input whose steps are first moved `spread` apart. A negative length gives -1."""
+    room = (lengths - 1) * spread + (1 + sum(padding) - span)
+    return jnp.where((lengths > 0) & (room >= 0), room // stride + 1, jnp.clip(lengths, -1, 0))
+
+
+def any_lengths(lengths: checks.Integers) -> jax.Array:
+    """Of any shape. A negative one is an error, unless it is traced."""
+    given = checks.integers("lengths", lengths)
+    values = checks.to_int32(given)
+    if isinstance(values, np.ndarray) and (values < 0).any():
+        raise ValueError(
+            f"lengths holds {given[values < 0][0]}; expected values from 0 to 2^31 - 1"
+        )
+    return jnp.asarray(values)
 
 
 def conv1d_output_lengths(
@@ -81,15 +106,27 @@ def conv1d_output_lengths(
       [50, 19, 0]
     """
     window = Window.checked(kernel_size, stride, dilation)
-    given = checks.integers("lengths", lengths)
-    values = checks.to_int32(given)
-    if isinstance(values, np.ndarray) and (values < 0).any():
-        raise ValueError(
-            f"lengths holds {given[values < 0][0]}; expected values from 0 to 2^31 - 1"
-        )
-    rows = jnp.asarray(values)
-    if isinstance(padding, str) and padding.upper() == "SAME":
-        found = -(-rows // window.stride)
-    else:
-        found = window.output_lengths(rows, window.padding(padding, None))
-    return jnp.where(rows < 0, -1, found)
+    # "SAME" gives as many steps as "CAUSAL", which pads all rows alike.
+    is_same = isinstance(padding, str) and padding.upper() == "SAME"
+    pads = window.padding("CAUSAL" if is_same else padding, None)
+    return output_lengths(any_lengths(lengths), window.span, pads, window.stride)
+
+
+def conv_transpose1d_output_lengths(
+    lengths: checks.Integers,
+    kernel_size: int,
+    *,
+    stride: int = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int = 0,
+    dilation: int = 1,
+) -> jax.Array:
+    """The lengths that `conv_transpose1d` makes of `lengths`, as in `conv1d_output_lengths`.
+
+    Example:
+      >>> so.conv_transpose1d_output_lengths([50, 19, 0], 4, stride=2, padding=1).tolist()
+      [100, 38, 0]
+    """
+    window = Window.checked(kernel_size, stride, dilation)
+    pads = window.transposed_padding(padding, output_padding)
+    return output_lengths(any_lengths(lengths), window.span, pads, spread=window.stride)

@@ -141,7 +141,9 @@ class Dense(Kernels):
             return None
         config, (taps, inputs, groups, outputs) = self.config, self._by_group(self.kernel).shape
         channels = (numerics.round_up(n, 2) for n in (inputs, outputs))
-        return extension.kernels().ConvLayer(taps, config.stride, config.dilation, groups, *channels)
+        return extension.kernels().ConvLayer(
+            taps, config.stride, config.dilation, groups, *channels
+        )
 
     def is_narrow(self, transposed: bool) -> bool:
         layer = self._narrow_layer()

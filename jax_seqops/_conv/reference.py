@@ -89,9 +89,11 @@ def _convolve_from(config: Config, x: jax.Array, kernel: jax.Array, starts: jax.
     """A causal convolution in which position t sees no input before `starts[:, t]`."""
     batch, (taps, channels, _) = x.shape[0], kernel.shape
     reach = jnp.arange(taps, dtype=jnp.int32)[None] * config.dilation
-    positions = jnp.arange(config.steps, dtype=jnp.int32)[:, None] + reach - config.padding
+    positions = jnp.arange(config.steps, dtype=jnp.int32)[:, None] * config.stride
+    positions += reach - config.padding
     x = jnp.pad(x, ((0, 0), (config.padding, 0), (0, 0)))
-    windows = jnp.stack([x[:, k * config.dilation :][:, : config.steps] for k in range(taps)], 2)
+    every_tap = (x[:, k * config.dilation :: config.stride][:, : config.steps] for k in range(taps))
+    windows = jnp.stack(list(every_tap), 2)
     windows = jnp.where((positions[None] >= starts[..., None])[..., None], windows, 0)
     y = jnp.einsum(
         "btkgi,kigo->btgo",

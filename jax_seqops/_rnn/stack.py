@@ -40,14 +40,18 @@ def _check_state(params: Params, state: Any, batch: tuple[int, ...]) -> Arrays:
     parts = state if is_pair else [state]
     for name, part, shape in zip("hc", parts, state_shapes(params, batch), strict=False):
         arrays[name] = checks.floats(f"state {name}", part)
-        meaning = "[layers*D, B, H]" if batch else "[layers*D, H]"
+        meaning = "[layers*D, B, H]"
+        if not batch:
+            meaning = "[layers*D, H], as a 2-D x is [T, I] (for one step of a batch, use rnn_step)"
         checks.shape(f"state {name}", arrays[name], shape, meaning)
     return arrays
 
 
-def _check_clip(cell_clip: Any) -> float | None:
+def check_clip(cell: Cell, cell_clip: Any) -> float | None:
     if cell_clip is None:
         return None
+    if cell != "lstm":
+        raise ValueError(f"cell_clip is {cell_clip}; expected None for {cell}")
     if isinstance(cell_clip, bool) or not isinstance(cell_clip, numbers.Real):
         raise TypeError(f"cell_clip is {cell_clip!r}; expected a Python number or None")
     if not float(cell_clip) > 0:
@@ -128,7 +132,7 @@ def run(
     wide = numerics.sum_dtype(x.dtype)
     rows = {n: (s.swapaxes(0, 1) if batched else s[None]).astype(wide) for n, s in state.items()}
     exact = numerics.wants_exact(precision) and x.dtype.itemsize >= 4
-    config = Config(cell, cell_clip=_check_clip(cell_clip), reverse=bool(reverse), exact=exact)
+    config = Config(cell, cell_clip=check_clip(cell, cell_clip), reverse=bool(reverse), exact=exact)
 
     finals = []
     for index, layer in enumerate(params):

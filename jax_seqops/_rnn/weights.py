@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jax_seqops._core import checks
@@ -78,6 +80,10 @@ class RNNWeights:
     def output_size(self) -> int:
         """The width of `h`, and of one direction of `y`."""
         return self.w_hh.shape[-2]
+
+    def arrays(self) -> dict[str, jax.Array]:
+        """The arrays that the layer has, by their names."""
+        return {name: x for name in ARRAY_FIELDS if (x := getattr(self, name)) is not None}
 
     def gate(self, name: str) -> GateWeights:
         """The matrices and biases of the gate called `name`."""
@@ -193,6 +199,18 @@ def layer_shapes(
     return layers
 
 
+def with_forget_bias(layer: RNNWeights, value: float | None) -> RNNWeights:
+    if value is None:
+        return layer
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"forget_bias is {value!r}; expected a Python number or None")
+    if layer.cell != "lstm" or layer.b_ih is None or layer.b_hh is None:
+        raise ValueError(f"forget_bias is {value}; expected None, except for an LSTM with biases")
+    gate = np.s_[:, layer.hidden_size : 2 * layer.hidden_size]
+    b_ih, b_hh = layer.b_ih.at[gate].set(float(value)), layer.b_hh.at[gate].set(0)
+    return dataclasses.replace(layer, b_ih=b_ih, b_hh=b_hh)
+
+
 def init_rnn(
     key: jax.Array,
     cell: Cell,
@@ -206,6 +224,7 @@ def init_rnn(
     skip_input: bool = False,
     nonlinearity: Nonlinearity = "tanh",
     reset_after: bool = True,
+    forget_bias: float | None = None,
     dtype: DTypeLike = jnp.float32,
 ) -> Params:
     """Draws one `RNNWeights` per layer, uniform within `1 / sqrt(hidden_size)` as in PyTorch.
@@ -222,6 +241,7 @@ def init_rnn(
       skip_input: give the first layer no `w_ih`. It adds `x` to every gate.
       nonlinearity: a plain RNN's, `"tanh"` or `"relu"`.
       reset_after: false applies a GRU's reset gate to `h` before the product.
+      forget_bias: where an LSTM's forget gate starts, as the sum of its two biases. 1 is usual.
       dtype: of the weights.
 
     Example:
@@ -251,7 +271,8 @@ def init_rnn(
     def layer(index: int, shapes: dict[str, tuple[int, ...]]) -> RNNWeights:
         arrays: dict[str, Any] = {"w_ih": None}
         arrays |= {field: draw(index, field, shape) for field, shape in shapes.items()}
-        return RNNWeights(**arrays, cell=cell, nonlinearity=nonlinearity, reset_after=reset_after)
+        drawn = RNNWeights(**arrays, cell=cell, nonlinearity=nonlinearity, reset_after=reset_after)
+        return with_forget_bias(drawn, forget_bias)
 
     return tuple(layer(index, shapes) for index, shapes in enumerate(layers))
 

@@ -12,13 +12,13 @@ struct Sizes {
 };
 
 // Padded alike at both ends.
-struct Layer {
+struct Case {
   Buffers buffers;
   Problem p;
   Pass forward, transposed;
   WeightSums sums;
 
-  Layer(Format format, const Sizes& s) {
+  Case(Format format, const Sizes& s) {
     const int steps = (s.steps + 2 * s.padding - (s.taps - 1) * s.dilation - 1) / s.stride + 1;
     const auto side = [&](int steps, int channels) {
       return Side{buffers.elements(format, kRows * steps * channels), steps, channels,
@@ -50,10 +50,25 @@ void dense_layers(Format format, Stream& stream) {
                              {77, 40, 24, 3, 2, 2, 3},
                              {20, 16, 16, 3, 2, 1, 1, 2, true},
                              {193, 16, 16, 7, 6, 1, 2}}) {
-    const Layer layer(format, sizes);
+    const Case layer(format, sizes);
     run_dense(layer.p, layer.forward, stream);
     run_dense(layer.p, layer.transposed, stream);
     dense_weight_sums(layer.p, layer.sums, stream);
+  }
+}
+
+void narrow_layers(Format format, Stream& stream) {
+  if (element_bytes(format) != 2) return;
+  for (const Sizes& sizes : {Sizes{301, 32, 32, 7, 9, 1, 3},
+                             {277, 4, 72, 8},
+                             {210, 12, 22, 15, 7},
+                             {830, 32, 64, 41, 20, 4, 1, 8},
+                             {200, 2, 2, 3, 1},
+                             {440, 192, 16, 5, 2, 2}}) {
+    const Case layer(format, sizes);
+    run_narrow(layer.p, layer.forward, stream);
+    run_narrow(layer.p, layer.transposed, stream);
+    narrow_weight_sums(layer.p, layer.sums, stream);
   }
 }
 
@@ -71,7 +86,7 @@ void depthwise_layers(Format format, Stream& stream) {
                       {300, 72, 72, 33, 30, 1, 2},
                       {80, 8, 8, 9, 11}}) {
     sizes.groups = sizes.input;
-    Layer layer(format, sizes);
+    Case layer(format, sizes);
     const Problem& p = layer.p;
     void* input_gradient = layer.buffers.elements(format, kRows * sizes.steps * sizes.input);
     Pass plain = layer.forward;
@@ -90,7 +105,7 @@ void few_channel_layers(Format format, Stream& stream) {
   for (const bool starts : {false, true}) {
     for (const Sizes& sizes : {Sizes{2700, 1, 72, wide + 2, 0, 5, 1, 1, starts},
                                {90, 2, 24, wide + 1, 4, 2, 3, 1, starts}}) {
-      const Layer layer(format, sizes);
+      const Case layer(format, sizes);
       run_shallow(layer.p, layer.forward, stream);
       run_im2col(layer.p, layer.forward, stream);
       run_im2col(layer.p, layer.transposed, stream);

@@ -54,6 +54,7 @@ void forward_cells(Format format, Stream& stream);
 void backward_cells(Format format, Stream& stream);
 void persistent_gemms(Format format, Stream& stream);
 void streamed_layers(Format format, Stream& stream);
+void wide_layers(Format format, Stream& stream);
 }  // namespace rnn
 
 namespace scan {
@@ -62,6 +63,7 @@ void generated_cells(Format format, Stream& stream);
 
 namespace conv {
 void dense_layers(Format format, Stream& stream);
+void narrow_layers(Format format, Stream& stream);
 void depthwise_layers(Format format, Stream& stream);
 void few_channel_layers(Format format, Stream& stream);
 }  // namespace conv

@@ -112,4 +112,22 @@ void streamed_layers(Format format, Stream& stream) {
   }
 }
 
+void wide_layers(Format format, Stream& stream) {
+  for (const bool backward : {false, true}) {
+    Kinds covered;
+    for (const auto& [cell, rows, units] :
+         {std::tuple{"lstm", 11, 136}, {"gru", 131, 200}, {"rnn", 3, 2056}}) {
+      const Layer layer{cell, format, backward, rows, 1, units};
+      std::vector<Plan> plans = wide_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
+      std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.wide.blocks(); });
+      for (const Plan& plan : plans) {
+        const WidePlan& wide = plan.wide;
+        const int kind = (wide.splits > 1) + 2 * (wide.turns * wide.gemm_groups > 1) +
+                         4 * (wide.streamed_stages() > 0);
+        if (covered.emplace(plan.scope, kind).second) run(layer, plan, stream);
+      }
+    }
+  }
+}
+
 }  // namespace seqops::rnn

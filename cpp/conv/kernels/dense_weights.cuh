@@ -46,8 +46,8 @@ struct PositionSource {
     const int t = first + Stage::line(0), further = copy * Stage::kLinesPerPass;
     bool inside = uint32_t(t + further - begin) < count;
     if constexpr (kStarts)
-      inside = inside &&
-               (constant || t + further + offset >= p.starts[row * p.output.steps + t + further]);
+      inside = inside && (constant || (t + further) * p.stride + offset >=
+                                          p.starts[row * p.output.steps + t + further]);
     return {origin + t * step + further * step, inside};
   }
 

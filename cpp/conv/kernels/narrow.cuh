@@ -36,9 +36,11 @@ class NarrowBlock {
                         span.window_offset(max(granule_at(i), 0), p_.dilation));
     }
     for (int i = threadIdx.x; i < span.groups * plan_.columns(); i += kNarrowThreads) {
-      const int channel = (first_group_ + i / plan_.columns()) * width_ + i % plan_.columns() % width_;
-      ptx::store_shared(shared_ + plan_.bias_start() + 4 * i,
-                        pass_.bias ? pass_.bias[int64_t(instance_) * write_.channels + channel] : 0.f);
+      const int channel =
+          (first_group_ + i / plan_.columns()) * width_ + i % plan_.columns() % width_;
+      ptx::store_shared(
+          shared_ + plan_.bias_start() + 4 * i,
+          pass_.bias ? pass_.bias[int64_t(instance_) * write_.channels + channel] : 0.f);
     }
     const int inputs = p_.input.channels / p_.groups, outputs = p_.output.channels / p_.groups;
     const Element* weights = static_cast<const Element*>(pass_.weights) +
@@ -49,7 +51,8 @@ class NarrowBlock {
          index += kNarrowWarps) {
       Digits digits{uint32_t(index)};
       const int step = digits.take(plan_.steps()), column_chunk = digits.take(plan_.column_chunks);
-      const int channel_chunk = digits.take(plan_.channel_chunks), group = first_group_ + digits.rest;
+      const int channel_chunk = digits.take(plan_.channel_chunks),
+                group = first_group_ + digits.rest;
       Element fragments[kColumnTiles][4];
 #pragma unroll
       for (int i = 0; i < 2 * kColumnTiles; ++i) {
@@ -58,7 +61,8 @@ class NarrowBlock {
         const int read = channel_chunk * span.channels + channel;
         const auto [phase, written] = place_of(column(column_chunk, i / 2, lane / 4));
         const int k = kTransposed ? phase + (plan_.taps - 1 - tap) * plan_.phases : tap;
-        const bool real = granule >= 0 && channel < span.channels && phase < plan_.phases && k < p_.taps;
+        const bool real =
+            granule >= 0 && channel < span.channels && phase < plan_.phases && k < p_.taps;
         const int at = (k * inputs + (kTransposed ? written : read)) * p_.output.channels +
                        group * outputs + (kTransposed ? read : written);
         fragments[i / 2][i % 2 * 2] = real ? weights[at] : Element{};
@@ -75,7 +79,9 @@ class NarrowBlock {
   }
 
   // Whether the warp has any of a tile's first `rows` rows.
-  __device__ bool has_work(int rows) const { return group_ < plan_.span.groups && first_row_ < rows; }
+  __device__ bool has_work(int rows) const {
+    return group_ < plan_.span.groups && first_row_ < rows;
+  }
 
   // A phase that lacks the head's tap has zeros for its weights. Its sums start again after the
   // head, as those zeros would let an infinity or a NaN through.
@@ -213,7 +219,9 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     const uint32_t tiles = arguments.tiles_per_row;
     return Stage{int(tile / tiles), int(tile % tiles) * plan.rows(), chunk};
   };
-  const auto row_of = [&](const Stage& stage) { return int64_t(instance) * p.rows + stage.example; };
+  const auto row_of = [&](const Stage& stage) {
+    return int64_t(instance) * p.rows + stage.example;
+  };
   const uint32_t spans = ptx::shared_address(narrow_shared);
   const auto start_copy = [&](const Stage& stage, int slot) {
     if (stage.example < p.rows) {

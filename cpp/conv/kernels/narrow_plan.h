@@ -33,7 +33,9 @@ struct Span {
 
   constexpr int copy_bytes() const { return access_bytes(2 * channels); }
   constexpr int copies_per_line() const { return groups * 2 * channels / copy_bytes(); }
-  constexpr int lines_at_once() const { return kNarrowThreads / copies_per_line() / stride * stride; }
+  constexpr int lines_at_once() const {
+    return kNarrowThreads / copies_per_line() / stride * stride;
+  }
 };
 
 // Row q of the GEMM reads `taps` lines from q * span.stride on. A transposed pass with a stride

@@ -60,7 +60,8 @@ class NarrowGradientWarp {
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < kRowTiles * kColumnTiles && split_ == other; ++i)
-        ptx::store_shared(own + i * 512, WidePack<float>::of(acc_[i / kColumnTiles][i % kColumnTiles]));
+        ptx::store_shared(own + i * 512,
+                          WidePack<float>::of(acc_[i / kColumnTiles][i % kColumnTiles]));
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < kRowTiles * kColumnTiles && split_ == 0; ++i) {
@@ -80,8 +81,7 @@ class NarrowGradientWarp {
       const bool is_bias = has_bias_ && line == 2 * kRowTiles - 1;
       const int granule = 2 * first_row_tile_ + line, tap = is_bias ? p_.taps : granule / granules;
       const int channel = is_bias ? quad : granule % granules * kGranule + quad;
-      const bool real =
-          is_bias ? quad == 0 : tap < p_.taps && channel < inputs;
+      const bool real = is_bias ? quad == 0 : tap < p_.taps && channel < inputs;
       float* to = sums + int64_t(tap * inputs + channel) * p_.output.channels +
                   group_ * plan_.output.channels;
 #pragma unroll
@@ -133,8 +133,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
   const int first_group = digits.take(p.groups / plan.input.groups) * plan.input.groups;
   const int part = digits.take(parts), instance = digits.rest;
   const SpanCopier<kInputCopyBytes> inputs(plan.input, p.input, plan.input.channels, first_group);
-  const SpanCopier<kOutputCopyBytes> outputs(plan.output, p.output, outputs_per_group,
-                                             first_group);
+  const SpanCopier<kOutputCopyBytes> outputs(plan.output, p.output, outputs_per_group, first_group);
   const uint32_t stages = ptx::shared_address(narrow_shared);
   const uint32_t tiles_per_row = ceil_div(p.output.steps, positions);
 
@@ -163,7 +162,8 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
   }
   warp.add_up_splits(stages);
   const int64_t size = int64_t(p.taps * plan.input.channels + 1) * p.output.channels;
-  warp.store(arguments.sums.data + (int64_t(instance) * parts + part) * size + first_group * outputs_per_group + first_column);
+  warp.store(arguments.sums.data + (int64_t(instance) * parts + part) * size +
+             first_group * outputs_per_group + first_column);
 }
 
 }  // namespace seqops::conv

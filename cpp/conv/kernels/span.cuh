@@ -20,7 +20,8 @@ class SpanCopier {
     const int group = digits.take(span.groups);
     line_ = digits.rest, lines_ = line_ < step_ ? span.lines : 0;
     to_ = group * span.group_bytes() + span.offset(line_) + within;
-    from_ = static_cast<const char*>(side.data) + 2 * (first_group + group) * group_channels + within;
+    from_ =
+        static_cast<const char*>(side.data) + 2 * (first_group + group) * group_channels + within;
   }
 
   // Starts copying a row's positions from `first` on, with zeros outside its length.

@@ -35,8 +35,7 @@ struct StreamedTile {
   __device__ uint32_t* counter(int which) const {
     const int64_t index =
         (int64_t(layer) * plan.row_tiles + row_tile) * (1 + p.backward * plan.column_tiles) + which;
-    return reinterpret_cast<uint32_t*>(p.workspace + plan.counters_start +
-                                       index * kCounterBytes);
+    return reinterpret_cast<uint32_t*>(p.workspace + plan.counters_start + index * kCounterBytes);
   }
 };
 

@@ -147,8 +147,14 @@ class ForwardUnits {
   // From the initial state, or else from one that `finish` left.
   __device__ void start(const Problem& p, bool initial = true) {
     const bool cut = initial && index.cut_after(p, -1);
-    index.load_state(p, cut ? nullptr : initial ? p.h_in : p.h_out,
-                     cut ? nullptr : initial ? p.c_in : p.c_out, state_);
+    index.load_state(p,
+                     cut       ? nullptr
+                     : initial ? p.h_in
+                               : p.h_out,
+                     cut       ? nullptr
+                     : initial ? p.c_in
+                               : p.c_out,
+                     state_);
   }
   __device__ void finish(const Problem& p) const { index.store_state(p, state_); }
 

@@ -51,7 +51,8 @@ struct WideBlock : Config {
            (2 * layer_in_launch + (round & 1)) * kPlan.copy_bytes();
   }
   __device__ char* streamed_weights() const {
-    const int64_t index = (layer_in_launch * kPlan.column_tiles + column_tile) * kPlan.splits + split;
+    const int64_t index =
+        (layer_in_launch * kPlan.column_tiles + column_tile) * kPlan.splits + split;
     return problem.workspace + layers * (kPlan.counters_bytes() + 2 * kPlan.copy_bytes()) +
            index * kPlan.streamed_stages() * kPlan.weight_bytes();
   }

@@ -1,5 +1,6 @@
 // The cell warps of the wide kernel. A thread keeps its four units, and takes them through one row
-// after another. Between rounds a row's state waits in the results, where only that thread reads it.
+// after another. Between rounds a row's state waits in the results, where only that thread reads
+// it.
 #pragma once
 
 #include "rnn/kernels/wide_block.cuh"
@@ -54,7 +55,7 @@ class WideCells {
     for (Visit visit; visit.round <= steps_; visit = visit.next()) {
       Loaded now = next;
       now.own.bias = first_.bias;
-      const auto receive = [&](float (&sums)[kUnitsPerThread * kSumsPerUnit]) {
+      const auto receive = [&](float (&sums)[kUnitsPerThread* kSumsPerUnit]) {
         await_sums(visit);
         add_up_sums(sums, visit);
         if constexpr (kVisits > 1) {
@@ -129,7 +130,8 @@ class WideCells {
     for (int i = 0; i < kPlan.splits * kSumsPerUnit; ++i) {
       const int split = i / kSumsPerUnit, gate = i % kSumsPerUnit;
       const auto part = ptx::load_shared<Pack<Sum, kUnitsPerThread>>(
-          first + split * kPlan.own_rows() * kPlan.sums_stride() + gate * kPlan.units * sizeof(Sum));
+          first + split * kPlan.own_rows() * kPlan.sums_stride() +
+          gate * kPlan.units * sizeof(Sum));
 #pragma unroll
       for (int u = 0; u < kUnitsPerThread; ++u) {
         float& sum = sums[u * kSumsPerUnit + gate];

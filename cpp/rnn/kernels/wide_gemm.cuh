@@ -160,10 +160,12 @@ class GemmWarpgroup {
       const uint32_t thread = ptx::settled(threadIdx.x);
       const uint32_t row = thread / 32 % 4 * 16 + half * 8 + thread % 32 / 4;
       const uint32_t owner = row / kPlan.own_rows();
-      const uint32_t to = block_.sums() + (block_.split * kPlan.own_rows() + row % kPlan.own_rows()) *
-                                              kPlan.sums_stride();
+      const uint32_t to =
+          block_.sums() +
+          (block_.split * kPlan.own_rows() + row % kPlan.own_rows()) * kPlan.sums_stride();
       if (owner == block_.split) {
-        each_run<0>(acc, half, to, thread % 4, [](uint32_t at, const auto& run) { ptx::store_shared(at, run); });
+        each_run<0>(acc, half, to, thread % 4,
+                    [](uint32_t at, const auto& run) { ptx::store_shared(at, run); });
       } else if (kPlan.splits > 1 && owner < kPlan.splits) {
         const uint32_t filled = ptx::mapa(block_.sums_filled(), owner);
         each_run<0>(acc, half, ptx::mapa(to, owner), thread % 4,

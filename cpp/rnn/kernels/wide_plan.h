@@ -63,8 +63,8 @@ struct WidePlan {
     return std::max(barriers_start() + kWideBarrierBytes, weights_start() + kWideRows * kLineBytes);
   }
 
-  // For each layer of a launch, the workspace holds a counter for each batch of each row group, then
-  // two copies of the operand [stage][row], and then the weights that are not held.
+  // For each layer of a launch, the workspace holds a counter for each batch of each row group,
+  // then two copies of the operand [stage][row], and then the weights that are not held.
   constexpr int64_t counters_bytes() const { return row_groups * batches() * kCounterBytes; }
   constexpr int64_t copy_bytes() const {
     return int64_t(splits) * stages * all_rows() * kLineBytes;
@@ -79,7 +79,9 @@ struct WidePlan {
   // The registers of each role's threads, which setmaxnreg shares out.
   static constexpr int kHelperRegisters = 40;
   constexpr int launch_registers() const { return 65536 / threads() / 8 * 8; }
-  constexpr int gemm_registers() const { return columns / 2 + (gemm_groups == 1 && columns <= 128 ? 56 : 32); }
+  constexpr int gemm_registers() const {
+    return columns / 2 + (gemm_groups == 1 && columns <= 128 ? 56 : 32);
+  }
   constexpr int cell_registers() const {
     const int left =
         launch_registers() * threads() / 128 - kHelperRegisters - gemm_groups * gemm_registers();

@@ -27,8 +27,8 @@ __device__ void lay_out_own_weights(const Block& block) {
     const int chunk = Block::kBackward ? item % kAlong : item / kAcross;
     const int k = (block.split * kAlong + chunk) * kDepth;
     const int unit = first_unit + column % kPlan.units, gate = column / kPlan.units;
-    const bool real = unit < kUnits && (Block::kBackward ? gate == 0 && k < kWidth
-                                                         : gate < kGates && k < kUnits);
+    const bool real =
+        unit < kUnits && (Block::kBackward ? gate == 0 && k < kWidth : gate < kGates && k < kUnits);
     Four loaded[kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {

@@ -103,8 +103,7 @@ float persistent_cycles(const Plan& plan, const Shape& shape, int steps, const C
          waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);
 }
 
-float streamed_cycles(const Shape& shape, const Device& device, int steps,
-                               const Costs& cost) {
+float streamed_cycles(const Shape& shape, const Device& device, int steps, const Costs& cost) {
   const StreamedPlan plan = streamed_plan(shape, device);
   const int size = element_bytes(shape.format), halves = 1 + (shape.rows > kStreamedTile / 2);
   const float stage = cost.stage[shape.format == Format::kFloat32][halves - 1] *
@@ -134,7 +133,8 @@ float wide_stage_cycles(const WidePlan& plan, const Costs::Wide& cost) {
 float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, int steps,
                   const Costs::Wide& cost) {
   const int pass = shape.backward, size = element_bytes(shape.format);
-  const float own_sums = plan.gemm_groups * plan.own_rows() * plan.columns * plan.sum_bytes / 1024.f;
+  const float own_sums =
+      plan.gemm_groups * plan.own_rows() * plan.columns * plan.sum_bytes / 1024.f;
   const float gemm = plan.stages * wide_stage_cycles(plan, cost) + cost.turn +
                      own_sums * ((plan.splits - 1) * cost.sent_kilobyte[0] + cost.sent_kilobyte[1]);
 
@@ -143,14 +143,16 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
   const float visit = (cost.visit[pass] + (shape.gates + 1) * size / 2 * cost.visit_gate[pass]) *
                       (busy > 128 ? cost.crowded[pass] : 1) * sectors;
   const float cells = plan.gemm_groups * plan.passes() * visit;
-  const float exchange = cost.exchange + (plan.splits > 1) * cost.split_exchange +
-                         (plan.visits() > 1 ? cost.late_exchange + cells : cost.urgent[pass] * visit);
+  const float exchange =
+      cost.exchange + (plan.splits > 1) * cost.split_exchange +
+      (plan.visits() > 1 ? cost.late_exchange + cells : cost.urgent[pass] * visit);
 
   const float waves = ceil_div(shape.layers(), layers_at_once);
   const float sequences = sequence_kilobytes(shape, all_units(shape)) / waves * sectors;
   const float streamed = layers_at_once * plan.streamed_bytes() / 1024.f;
-  const float copied = plan.turns * (plan.row_groups * streamed + layers_at_once * plan.blocks() *
-                                     plan.stages * (plan.operand_bytes() / 1024.f));
+  const float copied =
+      plan.turns * (plan.row_groups * streamed +
+                    layers_at_once * plan.blocks() * plan.stages * (plan.operand_bytes() / 1024.f));
   // About 24 MB of the weights stay in L2 from one turn to the next.
   const float from_dram = plan.turns * std::max(streamed - 24 * 1024, 0.f);
   const float step = soft_max({

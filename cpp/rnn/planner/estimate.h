@@ -48,13 +48,14 @@ struct Costs {
   // The wide kernel: a stage, a tile's way from the GEMM to the cells, its cells, and the exchange.
   // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block.
   struct Wide {
-    float column = 1.9, least_stage = 110, stage_column = 0.9, kilobyte = 24, ring_latency = 1500;
-    float streamed_stage = 200, dram_kilobyte = 0.5, sent_kilobyte[2] = {50, 10}, turn = 200;
-    float visit[2] = {600, 900}, visit_gate[2] = {150, 200}, crowded[2] = {1.3, 1.3};
-    float urgent[2] = {0.6, 0.3}, sharing = 0.2, partial_sectors[2] = {1.3, 1.1};
-    float exchange = 3000, split_exchange = 500, late_exchange = 1000;
-    float global_kilobyte = 0.55, l2_kilobyte = 0.15;
-    float launch = 14000, weight_kilobyte[2] = {100, 80};
+    float column = 1.51, least_stage = 132, stage_column = 0.039, kilobyte = 14.2,
+          ring_latency = 705;
+    float streamed_stage = 135, dram_kilobyte = 0.416, sent_kilobyte[2] = {72.0, 5.96}, turn = 8.91;
+    float visit[2] = {511, 870}, visit_gate[2] = {97.6, 97.6}, crowded[2] = {1.21, 1.22};
+    float urgent[2] = {1.23, 1.19}, sharing = 0.892, partial_sectors[2] = {1.25, 1.08};
+    float exchange = 2153, split_exchange = 35.4, late_exchange = 1353;
+    float global_kilobyte = 0.772, l2_kilobyte = 0.054;
+    float launch = 8292, weight_kilobyte[2] = {240, 84.6};
   } wide;
 };
 

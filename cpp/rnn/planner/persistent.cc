@@ -152,8 +152,8 @@ class Search {
 
 }  // namespace
 
-std::vector<Plan> persistent_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
-                            const Overrides& overrides) {
+std::vector<Plan> persistent_plans(const Shape& shape, const Device& device,
+                                   int64_t workspace_bytes, const Overrides& overrides) {
   return Search(shape, device, workspace_bytes, overrides).run();
 }
 

@@ -19,7 +19,8 @@ Plan streamed(const Shape& shape, const Device& device) {
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
                             const Overrides& overrides) {
   std::vector<Plan> plans = persistent_plans(shape, device, workspace_bytes, overrides);
-  std::ranges::copy(wide_plans(shape, device, workspace_bytes, overrides), std::back_inserter(plans));
+  std::ranges::copy(wide_plans(shape, device, workspace_bytes, overrides),
+                    std::back_inserter(plans));
   // The streamed kernel is also the last resort, and then reports what it lacks when it is run.
   const Plan last = streamed(shape, device);
   const bool fits = shape.units % 8 == 0 && last.workspace_bytes <= workspace_bytes;
@@ -30,7 +31,8 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
-  if (plans.empty()) throw std::runtime_error("this layer does not fit the scope " + overrides.scope);
+  if (plans.empty())
+    throw std::runtime_error("this layer does not fit the scope " + overrides.scope);
   return std::ranges::min(plans, {}, &Plan::cycles);
 }
 

@@ -10,7 +10,8 @@
 
 namespace seqops::rnn {
 
-constexpr std::array<std::string_view, 5> kScopeNames{"block", "cluster", "grid", "streamed", "wide"};
+constexpr std::array<std::string_view, 5> kScopeNames{"block", "cluster", "grid", "streamed",
+                                                      "wide"};
 
 // The kernels take 1, 2, 4 or a multiple of 8 units.
 constexpr int padded_units(int units) {

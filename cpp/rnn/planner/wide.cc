@@ -7,7 +7,9 @@ namespace seqops::rnn {
 namespace {
 
 // ptxas wants a wgmma's accumulators to fit the registers that a thread has at launch.
-bool has_registers(const WidePlan& wide) { return wide.gemm_registers() <= wide.launch_registers(); }
+bool has_registers(const WidePlan& wide) {
+  return wide.gemm_registers() <= wide.launch_registers();
+}
 
 class WideSearch {
  public:
@@ -24,7 +26,8 @@ class WideSearch {
       if (!allows(fixed_.splits, wide.splits)) continue;
       if ((wide.splits - 1) * wide.stages * kLineBytes >= k_bytes) continue;
       for (int columns = 16; columns <= kMaxWideColumns; columns += 16) {
-        wide.column_tiles = ceil_div(shape_.units, columns / gates / kUnitsPerThread * kUnitsPerThread);
+        wide.column_tiles =
+            ceil_div(shape_.units, columns / gates / kUnitsPerThread * kUnitsPerThread);
         wide.units = round_up(ceil_div(shape_.units, wide.column_tiles), kUnitsPerThread);
         wide.columns = round_up(gates * wide.units, 16);
         if (wide.columns == columns) try_row_groups(wide);
