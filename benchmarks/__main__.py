@@ -21,7 +21,7 @@ os.environ["XLA_FLAGS"] = (
 
 import jax
 
-from benchmarks import convolution, ctc, model, recurrent, scan, tables, timing
+from benchmarks import convolution, ctc, decoding, model, recurrent, scan, tables, timing
 from benchmarks.contenders import DTYPES, OURS, Contender, Data, release_torch_memory
 from benchmarks.measure import Trial
 
@@ -32,10 +32,11 @@ SUITES: dict[str, Sequence[Any]] = {
     "scan": scan.CASES,
     "layers": scan.LAYERS,
     "ctc": ctc.CASES,
+    "decoding": decoding.CASES,
     "conv": convolution.CASES,
     "model": model.CASES,
 }
-PEERS = ("cudnn", "torch", "scan", "hoisted", "built-in", "xla", "optax", "flax")
+PEERS = ("cudnn", "torch", "scan", "hoisted", "built-in", "xla", "optax", "flax", "flashlight")
 
 
 def parse_arguments() -> argparse.Namespace:

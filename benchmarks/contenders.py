@@ -81,7 +81,7 @@ def _inputs(
     dtype: str, swap: tuple[int, int] | None, x: jax.Array, weights: Any, cotangent: jax.Array
 ) -> tuple[Any, ...]:
     arrays = _swap(x, swap), weights, _swap(cotangent, swap)
-    return jax.tree.map(lambda array: array.astype(dtype), arrays)
+    return jax.tree.map(lambda a: a if a.dtype == jnp.int32 else a.astype(dtype), arrays)
 
 
 @dataclasses.dataclass

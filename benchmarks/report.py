@@ -51,6 +51,12 @@ def _hoisted(case: dict[str, Any], train: Match | None) -> str:
     return f"{time_cell(rows[0])}: {Match(train.ours, rows).ratio:.2f}" if train and rows else ""
 
 
+def _other_decoder(found: Match | None) -> str:
+    if not found or all(peer["library"] != "flashlight" for peer in found.peers):
+        return ""
+    return ", ".join(f"{peer_name(peer)}: {time_cell(peer)}" for peer in found.peers[1:])
+
+
 def _share(case: dict[str, Any], forward: Match | None) -> str:
     if not forward or "least_bytes" not in case or "kernels" not in forward.ours:
         return ""
@@ -84,6 +90,7 @@ def _table(cases: Results) -> str:
                     "Train ratio": _ratio(train),
                     "Best peer": f"{peer_name(best)}: {time_cell(best)}" if best else "",
                     "Hoisted": _hoisted(case, train),
+                    "Other peer": _other_decoder(forward),
                     "MB, ours / peer": _memory(train),
                     "Compile, s": _compile_time(train),
                     "Share": _share(case, forward),

@@ -26,6 +26,10 @@ namespace ctc {
 Handlers handlers();
 }
 
+namespace decode {
+Handlers handlers();
+}
+
 namespace conv {
 Handlers handlers();
 }
@@ -42,8 +46,8 @@ std::string target_name(const std::string& handler) { return "jax_seqops_" + han
 
 nb::dict all_handlers() {
   nb::dict table;
-  for (const Handlers& some : {rnn::handlers(), scan::handlers(), ctc::handlers(), conv::handlers(),
-                               dropout::handlers()}) {
+  for (const Handlers& some : {rnn::handlers(), scan::handlers(), ctc::handlers(),
+                               decode::handlers(), conv::handlers(), dropout::handlers()}) {
     for (const auto& [name, handler] : some) {
       nb::dict stages;
       stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));

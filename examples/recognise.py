@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 import optax
-from digit_data import Batch, Task, handwriting, speech
+from digit_data import WORDS, Batch, Task, handwriting, speech
 from flax import nnx
 from tqdm import trange
 
@@ -47,11 +47,6 @@ def train_step(model: Recogniser, optimiser: nnx.Optimizer, batch: Batch) -> jax
     return value
 
 
-@nnx.jit
-def decode(model: Recogniser, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    return so.ctc_greedy_decode(*model(batch.frames, batch.frame_counts))
-
-
 def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
     row = list(range(len(b) + 1))
     for i, left in enumerate(a, 1):
@@ -61,21 +56,27 @@ def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
     return row[-1]
 
 
-def evaluate(model: Recogniser, task: Task) -> None:
-    model.eval()
-    batch = task.held_out()
-    truths, guesses = (
-        task.texts(batch.labels, batch.label_counts),
-        task.texts(*decode(model, batch)),
-    )
-    for truth, guess in zip(truths[:5], guesses, strict=False):
-        print(f"  {truth!r} read as {guess!r}")
+def report(task: Task, truths: list[str], guesses: list[str], decoder: str) -> None:
     split = str.split if task.unit == "word" else list
     errors = sum(edit_distance(split(a), split(b)) for a, b in zip(truths, guesses, strict=True))
     total = sum(len(split(truth)) for truth in truths)
-    print(
-        f"{task.unit} error rate: {errors / total:.2%} ({errors} of {total} held-out {task.unit}s)"
-    )
+    counts = f"{errors} of {total} held-out {task.unit}s"
+    print(f"{task.unit} error rate: {errors / total:.2%} ({counts}), {decoder}")
+
+
+def evaluate(model: Recogniser, task: Task) -> None:
+    model.eval()
+    batch = task.held_out()
+    logits, lengths = nnx.jit(Recogniser.__call__)(model, batch.frames, batch.frame_counts)
+    truths = task.texts(batch.labels, batch.label_counts)
+    guesses = task.texts(*jax.jit(so.ctc_greedy_decode)(logits, lengths))
+    for truth, guess in zip(truths[:5], guesses, strict=False):
+        print(f"  {truth!r} read as {guess!r}")
+    report(task, truths, guesses, "greedy")
+    if task.unit == "word":
+        lexicon = so.LanguageModel.from_words(WORDS, task.alphabet)
+        found = so.ctc_beam_search(logits, lengths, language_model=lexicon)
+        report(task, truths, task.texts(found.tokens[:, 0], found.lengths[:, 0]), "with a lexicon")
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ from jax_seqops._conv.causal import causal_conv1d, causal_conv_transpose1d
 from jax_seqops._conv.geometry import conv1d_output_lengths, conv_transpose1d_output_lengths
 from jax_seqops._core import extension as _extension
 from jax_seqops._ctc.api import ctc_align, ctc_greedy_decode, ctc_loss
+from jax_seqops._decode.api import Hypotheses, ctc_beam_search
+from jax_seqops._decode.model import LanguageModel
 from jax_seqops._dropout.api import dropout
 from jax_seqops._optimisers import matrix_mask
 from jax_seqops._rnn.api import gru, lstm, rnn, rnn_step
@@ -17,6 +19,8 @@ from jax_seqops._scan.api import explain_scan, scan
 from jax_seqops._storing import export_checks
 
 __all__ = [
+    "Hypotheses",
+    "LanguageModel",
     "RNNWeights",
     "causal_conv1d",
     "causal_conv_transpose1d",
@@ -26,6 +30,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose1d_output_lengths",
     "ctc_align",
+    "ctc_beam_search",
     "ctc_greedy_decode",
     "ctc_loss",
     "dropout",

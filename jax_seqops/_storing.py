@@ -12,6 +12,9 @@ import jax
 import numpy as np
 
 from jax_seqops._core import extension
+from jax_seqops._decode.api import Hypotheses
+from jax_seqops._decode.model import LanguageModel
+from jax_seqops._decode.tables import Tables
 from jax_seqops._rnn.weights import RNNWeights
 
 _FLAX = "flax.serialization"
@@ -71,12 +74,15 @@ class _WhenFlaxLoads(importlib.abc.MetaPathFinder):
         return spec
 
 
-jax.export.register_pytree_node_serialization(
-    RNNWeights,
-    serialized_name="jax_seqops.RNNWeights",
-    serialize_auxdata=lambda static: json.dumps(static).encode(),
-    deserialize_auxdata=lambda text: tuple(json.loads(bytes(text))),
-)
+for _node in (RNNWeights, LanguageModel):
+    jax.export.register_pytree_node_serialization(
+        _node,
+        serialized_name=f"jax_seqops.{_node.__name__}",
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=lambda text: tuple(json.loads(bytes(text))),
+    )
+jax.export.register_namedtuple_serialization(Hypotheses, serialized_name="jax_seqops.Hypotheses")
+jax.export.register_namedtuple_serialization(Tables, serialized_name="jax_seqops.Tables")
 if _FLAX in sys.modules:
     _register_with_flax(sys.modules[_FLAX])
 else:

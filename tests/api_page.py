@@ -11,7 +11,15 @@ import jax_seqops.linen
 import jax_seqops.nnx
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/api.md"
-METHODS = "__call__", "from_params", "output_lengths", "gate", "initialize_carry"
+METHODS = (
+    "__call__",
+    "from_params",
+    "from_arpa",
+    "from_words",
+    "output_lengths",
+    "gate",
+    "initialize_carry",
+)
 MODULES = [
     jax_seqops,
     *(getattr(jax_seqops, name) for name in ("interop", "compat", "nnx", "linen", "equinox")),
@@ -58,7 +66,7 @@ def entry(name, function, docstring):
 
 def own_docstring(function):
     """Dataclasses and libraries give a method a docstring that says nothing of ours."""
-    is_ours = (function.__module__ or "").startswith("jax_seqops")
+    is_ours = (getattr(function, "__module__", None) or "").startswith("jax_seqops")
     return function.__doc__ if is_ours else None
 
 
@@ -66,7 +74,7 @@ def section(name, value, shown):
     """A method that several classes share is shown with the first."""
     if not inspect.isclass(value):
         return [entry(name, value, value.__doc__)]
-    blocks = [entry(name, value.__init__, value.__doc__)]
+    blocks = [entry(name, value if issubclass(value, tuple) else value.__init__, value.__doc__)]
     if about_options := own_docstring(value.__init__):
         blocks.append(as_markdown(about_options))
     shared = {}

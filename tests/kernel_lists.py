@@ -104,6 +104,12 @@ def ctc(classes, dtype=jnp.bfloat16, steps=9, labels=3):
     return scores, array(2, steps, classes, dtype=dtype)
 
 
+def beam_search(steps=2):
+    model = so.LanguageModel.from_words(["ab"], "- ab")
+    options = {"language_model": model, "implementation": "cuda"}
+    return lambda x: so.ctc_beam_search(x, **options).scores, array(2, steps, 4)
+
+
 def dropout(dtype=jnp.bfloat16, steps=9):
     return lambda x: so.dropout(x, 0.5, jax.random.key(0), implementation="cuda"), array(
         2, steps, dtype=dtype

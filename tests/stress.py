@@ -16,6 +16,7 @@ import jax
 import memory_cases
 import numpy as np
 import oracle
+from decode_cases import check_random_search
 from rnn_cases import CELLS, check_layer, with_nan_padding
 from scan_cases import check_random_step
 from support import (
@@ -205,6 +206,7 @@ def memory(draw, implementation, large):
 
 
 OPS = [recurrent, convolution, ctc, recurrent, convolution] * 3 + [dropout, memory]
+OPS += [check_random_search] * 2
 # Seeds from this one on make random steps for `so.scan`.
 FIRST_STEP = 1_000_000
 

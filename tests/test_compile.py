@@ -11,6 +11,7 @@ import pytest
 from kernel_lists import (
     CARDS,
     array,
+    beam_search,
     compile_in_a_process,
     convolution,
     ctc,
@@ -46,6 +47,7 @@ def every_kind(card):
         convolution(4, 64, 64, groups=64, activation="silu"),
         convolution(31, 64, 64, groups=64, dtype=jnp.float16),
         ctc(256),
+        beam_search(),
         dropout(),
     ]
     return sorted(set().union(*(kernels_of(*problem, card=card) for problem in problems)))
@@ -109,6 +111,7 @@ LAYERS = {
     "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),
     "few channels": functools.partial(convolution, 10, 1, 16, stride=5),
     "ctc": lambda steps: ctc(8, steps=steps, labels=steps // 2),
+    "beam search": beam_search,
     "dropout": dropout,
 }
 

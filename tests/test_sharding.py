@@ -320,3 +320,24 @@ def test_forward_mode(name, style):
     with mesh_of(style):
         args = map(jax.device_put, (weights, x, rows), specs)
         assert_close(jax.jit(total)(*args), expected, 3e-5)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_beam_search(cpu_handlers, style):
+    model, logits = so.LanguageModel.from_words(["ab", "b"], "- ab"), normal(0, 8, 6, 4)
+
+    def search(logits, model):
+        return so.ctc_beam_search(logits, top_paths=2, language_model=model)
+
+    expected, specs = on_one_device(search, logits, jax.device_get(model)), (jax.P("data"), jax.P())
+    if style == "shard_map":
+        search = jax.shard_map(search, in_specs=specs, out_specs=specs[0])
+    with mesh_of(style):
+        args = list(map(jax.device_put, (logits, model), specs))
+        assert_equal(jax.jit(search)(*args).tokens, expected.tokens)
+        with override(handlers_on_any_platform=True):
+            compiled = jax.jit(lambda *a: search(*a)).lower(*args).compile()
+    assert_nothing_is_gathered(compiled)
+    assert re.search(
+        r'beam_search_v1", operand_layout_constraints={f32\[1,1,2,', compiled.as_text()
+    )

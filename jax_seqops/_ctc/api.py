@@ -1,6 +1,5 @@
 """The public CTC functions: argument checks and canonical shapes."""
 
-import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -10,49 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_seqops._core import checks, numerics
+from jax_seqops._ctc.inputs import Inputs, check_logits
 from jax_seqops._ctc.primitives import align_op, loss_op
 from jax_seqops._ctc.reference import Config
 
 
-@dataclasses.dataclass
-class _Inputs:
-    """Checked arguments, with a batch axis. `valid` marks good rows, if known only at run time."""
-
-    x: jax.Array
-    frames: jax.Array
-    blank: int
-    batch: tuple[int, ...]
-    valid: jax.Array | None
-
-    def require(self, valid: jax.Array | None) -> None:
-        if valid is not None:
-            self.valid = valid if self.valid is None else self.valid & valid
-
-    def result(self, rows: jax.Array) -> jax.Array:
-        rows = checks.poison_with_nan(self.valid, rows)
-        return rows if self.batch else rows[0]
-
-
-def _check_logits(logits: Any, lengths: Any, blank: int, time_major: bool) -> _Inputs:
-    x = checks.floats("logits", logits)
-    if x.ndim not in (2, 3) or x.shape[-1] == 0:
-        axes = "T, B" if time_major else "B, T"
-        raise ValueError(f"logits has shape {x.shape}; expected [{axes}, V] or [T, V], with V > 0")
-    if checks.flag("time_major", time_major) and x.ndim == 3:
-        x = x.swapaxes(0, 1)
-    batch, (steps, classes) = x.shape[:-2], x.shape[-2:]
-    checks.size_limit("the number of frames", steps)
-    checks.size_limit("the number of classes", classes)
-    if not -classes <= checks.integer("blank", blank) < classes:
-        raise ValueError(f"blank is {blank}; expected one of the {classes} classes")
-    x = x if batch else x[None]
-    frames, valid = checks.lengths("logit_lengths", lengths, batch, steps)
-    if frames is None:
-        frames = jnp.full(x.shape[:1], steps, jnp.int32)
-    return _Inputs(x, frames, int(blank) % classes, batch, valid)
-
-
-def _check_labels(inputs: _Inputs, labels: Any, lengths: Any) -> dict[str, Any]:
+def _check_labels(inputs: Inputs, labels: Any, lengths: Any) -> dict[str, Any]:
     """Returns the operands of the loss and the alignment. An invalid row is left empty."""
     given = checks.integers("labels", labels)
     if given.shape[:-1] != inputs.batch or given.ndim == 0:
@@ -119,7 +81,7 @@ def ctc_loss(
       >>> loss = so.ctc_loss(jnp.zeros((2, 50, 29)), [[8, 9, 0], [3, 1, 20]], [50, 40], [2, 3])
     """
     checks.one_of("reduction", reduction, ("none", "mean", "sum"))
-    inputs = _check_logits(logits, logit_lengths, blank, time_major)
+    inputs = check_logits(logits, logit_lengths, blank, time_major)
     operands = _check_labels(inputs, labels, label_lengths)
     config = Config(inputs.blank, checks.flag("apply_softmax", apply_softmax))
     loss = loss_op(config, implementation, **operands)["loss"]
@@ -156,7 +118,7 @@ def ctc_align(
       >>> path.tolist()
       [1, 2, 0, 0]
     """
-    inputs = _check_logits(logits, logit_lengths, blank, time_major)
+    inputs = check_logits(logits, logit_lengths, blank, time_major)
     operands = _check_labels(inputs, labels, label_lengths)
     config = Config(inputs.blank, checks.flag("apply_softmax", apply_softmax))
     out = align_op(config, implementation, **operands)
@@ -169,22 +131,35 @@ def ctc_greedy_decode(
     *,
     blank: int = 0,
     time_major: bool = False,
-) -> tuple[jax.Array, jax.Array]:
+    state: checks.Integers | None = None,
+    return_state: bool = False,
+) -> Any:
     """Takes each frame's best class, merges repeats and drops blanks.
 
+    Args:
+      state: `[B]`, the best class of the frame before this chunk.
+      return_state: asks for the state even where `state` is `None`.
+
     Returns:
-      `tokens [B, T]`, padded with -1, and their `lengths [B]`.
+      `(tokens, lengths)`, or `((tokens, lengths), state)` if there is a state. `tokens [B, T]` are
+      those that start in this call, padded with -1.
 
     Example:
       >>> tokens, length = so.ctc_greedy_decode(jnp.eye(3)[jnp.array([1, 1, 0, 1, 2])])
       >>> tokens[:length].tolist()
       [1, 1, 2]
     """
-    inputs = _check_logits(logits, logit_lengths, blank, time_major)
+    inputs = check_logits(logits, logit_lengths, blank, time_major)
     best = lax.argmax(inputs.x, 2, jnp.int32)
-    previous = jnp.pad(best, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
-    kept = (
-        (best != inputs.blank) & (best != previous) & numerics.within(inputs.frames, best.shape[1])
-    )
+    before, valid = checks.lengths("state", state, inputs.batch, inputs.x.shape[2] - 1)
+    inputs.require(valid)
+    before = jnp.full_like(inputs.frames, inputs.blank) if before is None else before
+    path = jnp.concatenate([before[:, None], best], 1)
+    kept = (best != inputs.blank) & (best != path[:, :-1])
+    kept &= numerics.within(inputs.frames, best.shape[1])
     _, tokens = lax.sort((~kept, jnp.where(kept, best, -1)), is_stable=True)
-    return inputs.result(tokens), inputs.result(kept.sum(1, dtype=jnp.int32))
+    found = inputs.result(tokens), inputs.result(kept.sum(1, dtype=jnp.int32))
+    if not checks.flag("return_state", return_state) and state is None:
+        return found
+    is_last = jnp.arange(path.shape[1], dtype=jnp.int32)[None] == inputs.frames[:, None]
+    return found, inputs.result(jnp.where(is_last, path, 0).max(1))

@@ -19,6 +19,7 @@ int main(int count, char** arguments) {
       {"depthwise", conv::depthwise_layers},
       {"few-channels", conv::few_channel_layers},
       {"ctc", ctc::lattices},
+      {"beam-search", decode::searches},
       {"dropout", dropout::masks}};
   const char* formats[] = {"bf16", "f16", "tf32", "f32"};
   std::map<std::string, std::function<void(Stream&)>> parts{{"false-alarm", false_alarm}};

@@ -72,6 +72,10 @@ namespace ctc {
 void lattices(Format format, Stream& stream);
 }
 
+namespace decode {
+void searches(Format format, Stream& stream);
+}
+
 namespace dropout {
 void masks(Format format, Stream& stream);
 }

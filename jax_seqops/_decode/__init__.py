@@ -1,0 +1,1 @@
+"""CTC beam search, and the language models that guide it."""
