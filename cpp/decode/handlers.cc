@@ -15,7 +15,7 @@ void beam_search(const Call& call, In<AnyFloat> logits, In<int32_t> frame_counts
                  In<float> log_sum, In<int32_t> best_class, In<int32_t> first_prefixes,
                  In<float> first_scores, In<float> weights, In<float> word_bonuses,
                  In<int32_t> header, In<int32_t> arcs, In<int32_t> backoffs, In<int32_t> nodes,
-                 In<int32_t> kinds, Out<int32_t> links, Out<int32_t> prefixes, Out<float> scores,
+                 In<int32_t> classes, Out<int32_t> links, Out<int32_t> prefixes, Out<float> scores,
                  Out<float> final_scores, Out<int32_t> origins, Out<int32_t> tokens,
                  Out<int32_t> starts) {
   const Words words = call.integer("tokens_are_words") ? Words::kTokens : Words::kSpelled;
@@ -35,7 +35,7 @@ void beam_search(const Call& call, In<AnyFloat> logits, In<int32_t> frame_counts
           .first_prefixes = structs<Prefix>(first_prefixes),
           .first_scores = structs<Scores>(first_scores),
           .model = {structs<Header>(header), structs<Arc>(arcs), structs<Backoff>(backoffs),
-                    structs<Node>(nodes), kinds.data(), int(call.integer("arcs")),
+                    structs<Node>(nodes), structs<Class>(classes), int(call.integer("arcs")),
                     int(call.integer("backoffs")), int(call.integer("nodes")), weights.data(),
                     word_bonuses.data()},
           .links = structs<Link>(links),

@@ -41,10 +41,10 @@ def _check_model(inputs: Inputs, model: Any) -> Arrays:
     """Its two numbers go by row, so that a `vmap` over them copies no table."""
     if not isinstance(model, LanguageModel):
         raise TypeError(f"language_model is a {type(model).__name__}; expected a LanguageModel")
-    if model.tables.kinds.shape != inputs.x.shape[2:]:
+    if model.tables.classes.shape[:-1] != inputs.x.shape[2:]:
         raise ValueError(
-            f"language_model has {model.tables.kinds.shape[-1]} tokens; expected one for each of "
-            f"the {inputs.x.shape[2]} classes, the blank included"
+            f"language_model has {model.tables.classes.shape[-2]} tokens; expected one for each "
+            f"of the {inputs.x.shape[2]} classes, the blank included"
         )
     operands = {name: jnp.asarray(table) for name, table in model.tables._asdict().items()}
     zeros = jnp.zeros_like(inputs.frames, numerics.sum_dtype(inputs.x.dtype))

@@ -99,4 +99,20 @@ def trie(
                 for token in tokens:
                     arcs.extend((~source, token, index, 0))
     columns = list(zip(*nodes, strict=True))
-    return records(columns[:2], columns[2:]), np.array(arcs, np.int32).reshape(-1, 4), unspelled
+    spellings = np.array(arcs, np.int32).reshape(-1, 4)
+    parts = records(columns[:2], columns[2:]), _followers(len(nodes), spellings)
+    return np.concatenate(parts, 1), spellings, unspelled
+
+
+def _followers(nodes: int, arcs: np.ndarray) -> np.ndarray:
+    bits, (sources, tokens) = np.zeros((nodes, 4), np.int32), arcs[:, :2].T
+    np.bitwise_or.at(bits, (~sources, tokens // 32 % 4), 1 << tokens % 32)
+    return bits
+
+
+def classes(speller: Speller, arcs: np.ndarray) -> np.ndarray:
+    """Each class's kind, and the node to which it leads from the root."""
+    first_nodes = np.where(speller.kinds & HAS_TEXT, UNKNOWN, ROOT)
+    _, tokens, targets, _ = arcs[arcs[:, 0] == ~ROOT].T
+    first_nodes[tokens] = targets
+    return records([speller.kinds, first_nodes], [])

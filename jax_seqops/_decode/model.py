@@ -123,8 +123,9 @@ def _tables(
     most_gain = ngrams.most_gain if speller.tokens_are_words else 0.0
     header = tables.records([buckets, start_state, end.word], [most_gain, most_bonus])
     backoffs = np.concatenate([ngrams.backoffs, hotwords.backoffs])
+    classes = lexicon.classes(speller, spellings)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(tables.Tables(header, arcs, backoffs, nodes, speller.kinds))
+        return jax.device_put(tables.Tables(header, arcs, backoffs, nodes, classes))
 
 
 @jax.tree_util.register_dataclass

@@ -96,13 +96,13 @@ class Scorer(NoScorer):
 
     def outlook(self, sentence: Sentence) -> jax.Array:
         """The score by which the beam is ranked. It has an estimate for the unfinished word."""
-        word, _, log_probability, bonus = _columns(self.tables.nodes, sentence.node)
+        word, _, log_probability, bonus, *_ = _columns(self.tables.nodes, sentence.node)
         ahead = self.weight * self._float(log_probability) + self._float(bonus) + self.word_bonus
         ahead = jnp.where((sentence.node == UNKNOWN) & (word < 0), -jnp.inf, ahead)
         return sentence.score + jnp.where(sentence.node == ROOT, 0, ahead)
 
     def append(self, sentence: Sentence, tokens: jax.Array) -> Sentence:
-        kinds = self.tables.kinds[tokens]
+        kinds = self.tables.classes[tokens, 0]
         sentence = select(kinds & STARTS_WORD > 0, self._finish_word(sentence), sentence)
         found, target, _ = self._find(~sentence.node, tokens)
         node = jnp.where(kinds & HAS_TEXT > 0, jnp.where(found, target, UNKNOWN), sentence.node)

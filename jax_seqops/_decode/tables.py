@@ -26,9 +26,10 @@ class Tables(NamedTuple):
     backoffs: Any
     """`[states, 2]`: the state to back off to, and the value of that."""
     nodes: Any
-    """`[nodes, 4]`: the word and the hotword that end there, and their look-ahead."""
-    kinds: Any
-    """`[V]`."""
+    """`[nodes, 8]`: the word and the hotword that end there, their look-ahead, and 128 bits: each
+    class with an arc from there sets one, by its remainder."""
+    classes: Any
+    """`[V, 2]`: a class's kind, and the node to which it leads from the root."""
 
 
 def records(integers: Sequence[Any], floats: Sequence[Any]) -> np.ndarray:

@@ -24,10 +24,21 @@ struct alignas(8) Backoff {
   float value;
 };
 
+// A set of classes, which also holds all that are equal to one of them modulo 128.
+struct ClassFilter {
+  uint32_t bits[4];
+  constexpr bool holds(uint32_t c) const { return bits[c / 32 % 4] >> c % 32 & 1; }
+};
+
 // A node of the trie of spellings.
 struct alignas(16) Node {
   int32_t word, hotword;  // what ends here: a negative word cannot, and hotword 0 is any other word
   float log_probability, bonus;  // the look-ahead: the best that a word from here on can have
+  ClassFilter followers;         // the classes that have an arc from here
+};
+
+struct alignas(8) Class {
+  int32_t kind, first_node;  // where it leads from the root
 };
 
 struct Header {
@@ -45,7 +56,7 @@ struct Model {
   const Arc* arcs;
   const Backoff* backoffs;
   const Node* nodes;
-  const int32_t* kinds;  // [V]
+  const Class* classes;  // [V]
   int slots, states, node_count;
   const float *weights, *word_bonuses;  // [B]
 };

@@ -2,8 +2,8 @@
 //
 // A frame has W + W * V candidates: each hypothesis as it is, and with each class appended. The
 // first W, and those of the frame's best class, are ranked first. That gives a score which any
-// other must beat, and an upper bound rules out nearly all before the model is asked. So the result
-// is that of ranking them all.
+// other must beat. Upper bounds, first for a class and then for each hypothesis with that class,
+// rule out nearly all before the model is asked. So the result is that of ranking them all.
 #pragma once
 
 #include "decode/kernels/ranking.cuh"
@@ -31,6 +31,7 @@ struct Hypothesis {
   // From the scorer, once for each new prefix.
   Sentence finished;
   float outlook, best_outlook;
+  Prospects prospects;
   int link, added;  // of its last token, and how many it has got in this call
 
   __device__ Sentence sentence() const {
@@ -47,15 +48,19 @@ struct Unchanged {
   int parent;
 };
 
-constexpr int kClassesAtOnce = 4 * kThreads;
+constexpr int kClassesAtOnce = 4 * kThreads, kSlotsAtOnce = 8;
+
+struct Extension {
+  int slot, token;
+};
 
 struct SearchShared {
   Ranking::Shared ranking;
   Hypothesis beams[2][kMaxBeamWidth];
   Unchanged unchanged[kMaxBeamWidth];
   int classes[kClassesAtOnce];
-  float best_emissions[kThreads / 32];  // by warp
-  uint32_t listed;                      // counts up, as `ranking.offers` does
+  Extension extensions[kThreads];
+  uint32_t classes_listed, extensions_listed;  // count up, as `ranking.offers` does
 };
 
 template <class Element, Words kWords>
@@ -112,6 +117,7 @@ class Search {
     h.outlook = scorer_.outlook(h.sentence());
     h.finished = scorer_.finish_word(h.sentence());
     h.best_outlook = scorer_.best_outlook(h.outlook, h.finished);
+    h.prospects = scorer_.prospects(h.sentence(), h.finished);
   }
 
   __device__ void load_beam() {
@@ -124,7 +130,7 @@ class Search {
       score(h);
       shared_.beams[0][slot_] = h;
     }
-    if (slot_ == 0) shared_.listed = shared_.ranking.offers = 0;
+    if (slot_ == 0) shared_.classes_listed = shared_.extensions_listed = shared_.ranking.offers = 0;
     size_ = __syncthreads_count(h.total > -INFINITY);
   }
 
@@ -164,28 +170,70 @@ class Search {
   // No extension of a hypothesis scores more than this plus its class's emission.
   __device__ float reach(int slot) const { return beam()[slot].total + beam()[slot].best_outlook; }
 
+  // Waits for the block, and returns how much it has added to `counter`.
+  __device__ static uint32_t newly_listed(const uint32_t& counter, uint32_t& seen) {
+    __syncthreads();
+    const uint32_t count = counter - seen;
+    seen += count;
+    return count;
+  }
+
   // Lists those classes from `first` on that some hypothesis might take. Returns their count.
   __device__ uint32_t list_classes(const Frame& frame, int first, float best_reach) {
-    float emissions[kClassesAtOnce / kThreads], most = -INFINITY;
+    float emissions[kClassesAtOnce / kThreads];
 #pragma unroll
     for (int i = 0; i < kClassesAtOnce / kThreads; ++i) {
       const int c = first + i * kThreads + threadIdx.x;
       const bool is_other = c < p_.classes && c != p_.blank && c != frame.best_class;
-      emissions[i] = is_other ? frame[c] : -INFINITY, most = fmaxf(most, emissions[i]);
+      emissions[i] = is_other ? frame[c] : -INFINITY;
     }
 #pragma unroll
     for (int i = 0; i < kClassesAtOnce / kThreads; ++i) {
       if (ranking_.may_admit(best_reach + emissions[i]))
-        shared_.classes[atomicAdd(&shared_.listed, 1) - listed_] =
+        shared_.classes[atomicAdd(&shared_.classes_listed, 1) - classes_seen_] =
             first + i * kThreads + threadIdx.x;
     }
-    for (int mask = 16; mask; mask /= 2)
-      most = fmaxf(most, __shfl_xor_sync(ptx::kAllLanes, most, mask));
-    if (threadIdx.x % 32 == 0) shared_.best_emissions[threadIdx.x / 32] = most;
-    __syncthreads();
-    const uint32_t count = shared_.listed - listed_;
-    listed_ += count;
-    return count;
+    return newly_listed(shared_.classes_listed, classes_seen_);
+  }
+
+  // A bit for each of the hypotheses from `first` on that might take class `c`.
+  __device__ uint32_t takers(const Frame& frame, int first, int c) const {
+    const float emission = frame[c];
+    const Token token = scorer_.token(c);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kSlotsAtOnce; ++i) {
+      const Hypothesis& h = beam()[min(first + i, size_ - 1)];
+      const float outlook =
+          kWords == Words::kSpelled ? scorer_.bound(h.prospects, token) : h.best_outlook;
+      bits |= uint32_t((first + i < size_) & ranking_.may_admit(h.total + emission + outlook)) << i;
+    }
+    return bits;
+  }
+
+  // Offers the extensions by `count` listed classes, one for each thread at a time. Each such round
+  // raises the score to beat, which rules out most of those that found no place in it.
+  __device__ void offer_extensions(const Frame& frame, uint32_t count) {
+    const uint32_t items = count * ceil_div(size_, kSlotsAtOnce);
+    uint32_t item = threadIdx.x, pending = ~0u, wanted;
+    do {
+      for (; item < items; item += kThreads, pending = ~0u) {
+        const int first = item / count * kSlotsAtOnce, c = shared_.classes[item % count];
+        pending &= takers(frame, first, c);
+        if (!pending) continue;
+        uint32_t place = atomicAdd(&shared_.extensions_listed, __popc(pending)) - extensions_seen_;
+        for (; pending && place < kThreads; pending &= pending - 1)
+          shared_.extensions[place++] = {first + __ffs(pending) - 1, c};
+        if (pending) break;
+      }
+      wanted = newly_listed(shared_.extensions_listed, extensions_seen_);
+      Candidate own = 0;
+      if (threadIdx.x < wanted) {
+        const auto [slot, token] = shared_.extensions[threadIdx.x];
+        own = extend(frame, slot, token);
+      }
+      ranking_.offer(own);
+    } while (wanted > kThreads);
   }
 
   __device__ void offer_other_classes(const Frame& frame) {
@@ -194,19 +242,8 @@ class Search {
     for (int slot = 0; slot < size_; ++slot) best_reach = fmaxf(best_reach, reach(slot));
     for (int first = 0; first < p_.classes; first += kClassesAtOnce) {
       if (first > 0) __syncthreads();
-      const uint32_t count = list_classes(frame, first, best_reach);
-      float best_emission = -INFINITY;
-      for (const float emission : shared_.best_emissions)
-        best_emission = fmaxf(best_emission, emission);
-      // The best hypotheses come first. They raise the score to beat, which rules out the last.
-      for (uint32_t done = 0, slots = size_; done < count * slots; done += kThreads) {
-        while (count * slots > done + kThreads &&
-               !ranking_.may_admit(reach(slots - 1) + best_emission))
-          --slots;
-        const uint32_t pair = done + threadIdx.x;
-        ranking_.offer(
-            pair < count * slots ? extend(frame, pair / count, shared_.classes[pair % count]) : 0);
-      }
+      if (const uint32_t count = list_classes(frame, first, best_reach))
+        offer_extensions(frame, count);
     }
   }
 
@@ -271,11 +308,12 @@ class Search {
   Ranking ranking_;
   Link* const links_;
   int size_, current_ = 0;
-  uint32_t listed_ = 0;
+  uint32_t classes_seen_ = 0, extensions_seen_ = 0;
 };
 
 template <class Element, Words kWords>
-__global__ __launch_bounds__(kThreads) void beam_search(const __grid_constant__ Problem problem) {
+__global__ __launch_bounds__(kThreads,
+                             2) void beam_search(const __grid_constant__ Problem problem) {
   __shared__ SearchShared shared;
   Search<Element, kWords>(problem, shared).run();
 }

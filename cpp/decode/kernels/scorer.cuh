@@ -18,6 +18,19 @@ struct Sentence {
   float score;
 };
 
+// Bounds on a sentence's outlook after one more token, which spare most look-ups in the trie.
+struct alignas(16) Prospects {
+  float after_boundary, at_root;  // each lacks the outlook of the token's first node
+  float in_trie, off_trie;
+  ClassFilter followers;
+};
+
+// What those bounds need to know of a token.
+struct Token {
+  int index, kind;
+  float first_outlook;
+};
+
 template <Words kWords>
 class Scorer {
  public:
@@ -25,7 +38,7 @@ class Scorer {
     if constexpr (kWords != Words::kNone) {
       const int64_t instance = row / p.instance_rows;
       model_.arcs += instance * model_.slots, model_.backoffs += instance * model_.states;
-      model_.nodes += instance * model_.node_count, model_.kinds += instance * p.classes;
+      model_.nodes += instance * model_.node_count, model_.classes += instance * p.classes;
       header_ = model_.header[instance];
       weight_ = model_.weights[row], word_bonus_ = model_.word_bonuses[row];
     }
@@ -46,6 +59,26 @@ class Scorer {
     return fmaxf(outlook, finished.score + next_word) + header_.most_bonus;
   }
 
+  __device__ Prospects prospects(const Sentence& s, const Sentence& finished) const {
+    if constexpr (kWords != Words::kSpelled) return {};
+    if (s.node == kRoot) return {s.score, s.score, -INFINITY, -INFINITY};
+    return {finished.score, -INFINITY, outlook(s) + header_.most_bonus,
+            outlook({.node = kUnknown, .score = s.score}), node_at(s.node).followers};
+  }
+
+  __device__ Token token(int index) const {
+    if constexpr (kWords != Words::kSpelled) return {};
+    const Class c = model_.classes[index];
+    return {index, c.kind, outlook({.node = c.first_node})};
+  }
+
+  __device__ static float bound(const Prospects& p, const Token& token) {
+    const bool may_follow = p.followers.holds(token.index) || !(token.kind & kHasText);
+    const float inside =
+        fmaxf(p.at_root + token.first_outlook, may_follow ? p.in_trie : p.off_trie);
+    return token.kind & kStartsWord ? p.after_boundary + token.first_outlook : inside;
+  }
+
   __device__ Sentence finish_word(Sentence s) const {
     if (kWords == Words::kNone || s.node == kRoot) return s;
     const Node node = node_at(s.node);
@@ -59,9 +92,11 @@ class Scorer {
 
   __device__ Sentence append(const Sentence& before, const Sentence& finished, int token) const {
     if constexpr (kWords == Words::kNone) return before;
-    const int kind = model_.kinds[token];
-    Sentence s = kind & kStartsWord ? finished : before;
-    if (kind & kHasText) {
+    const Class c = model_.classes[token];
+    Sentence s = c.kind & kStartsWord ? finished : before;
+    if (s.node == kRoot) {
+      s.node = c.first_node;
+    } else if (c.kind & kHasText) {
       const Arc arc = s.node == kUnknown ? Arc{0, -1} : find(~s.node, token);
       s.node = arc.label < 0 ? kUnknown : arc.target;
     }
@@ -75,15 +110,25 @@ class Scorer {
   }
 
  private:
+  static constexpr int kProbesAtOnce = 4;
+
   __device__ Node node_at(int index) const {
     return model_.nodes[std::clamp(index, 0, model_.node_count - 1)];
   }
 
+  // A warp waits for its longest probe, so several slots are asked for at once.
   __device__ Arc find(int source, int label) const {
     const uint32_t home = mix(uint32_t(source) * 0x9e3779b1u + label) % uint32_t(header_.buckets);
-    for (uint32_t slot = home; slot < uint32_t(model_.slots); ++slot) {
-      const Arc arc = model_.arcs[slot];
-      if (arc.label < 0 || (arc.source == source && arc.label == label)) return arc;
+    for (uint32_t slot = home, end = model_.slots; slot < end; slot += kProbesAtOnce) {
+      Arc found{0, -1};
+      bool ends = false;
+#pragma unroll
+      for (int i = kProbesAtOnce - 1; i >= 0; --i) {
+        const Arc arc = model_.arcs[min(slot + i, end - 1)];
+        if ((arc.label < 0) | ((arc.source == source) & (arc.label == label)))
+          found = arc, ends = true;
+      }
+      if (ends) return found;
     }
     return {0, -1};
   }
