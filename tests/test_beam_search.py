@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import pathlib
@@ -96,6 +97,29 @@ def test_a_hotword_stays_in_a_narrow_beam(implementation):
 @pytest.mark.parametrize("seed", range(16))
 def test_the_kernel_agrees_with_the_reference(seed):
     check_random_search(Draw(seed), "cuda", large=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 100])
+@pytest.mark.parametrize("open_vocabulary", [False, True])
+def test_the_kernels_bounds_lose_no_word_piece(width, open_vocabulary):
+    """Flat logits leave thousands of extensions to a frame, by classes from all over the range."""
+    rng = np.random.default_rng(0)
+    texts = ["".join(t) for n in range(1, 5) for t in itertools.product("abcde", repeat=n)]
+    tokens = ["", *map(str, rng.permutation([*texts, "_", *("_" + text for text in texts[:400])]))]
+    words = sorted({"".join(rng.choice(texts[:200], 2)) for _ in range(150)})
+    text = arpa_text(random_ngrams(rng, words, 2, 0.05))
+    model = load(text, tokens, word_boundary="_", open_vocabulary=open_vocabulary, word_bonus=-2.0)
+    logits = normal(0, 2, 9, len(tokens))
+    found, expected = (
+        so.ctc_beam_search(
+            logits, beam_width=width, top_paths=width, language_model=model, implementation=way
+        )
+        for way in ("cuda", "xla")
+    )
+    for row in range(2):
+        assert as_dict(expected, row)
+        assert as_dict(found, row) == pytest.approx(as_dict(expected, row), rel=1e-5)
 
 
 def test_published_values(implementation):
