@@ -1,34 +1,41 @@
-"""Sets each recurrent case's training time beside its floor."""
+"""Sets each recurrent case's training time beside what the card's limits allow."""
 
 from benchmarks.recurrent import MAIN, Recurrent
 from benchmarks.tables import Results, markdown, match, milliseconds
 from jax_seqops._rnn.weights import GATES
 
+_ELEMENT_BYTES = 2
+
+
+def _weights(case: Recurrent) -> int:
+    directions, gates = 1 + case.bidirectional, len(GATES[case.cell])
+    inputs = case.inputs + (case.layers - 1) * directions * case.hidden
+    return directions * gates * case.hidden * (inputs + case.layers * case.hidden)
+
 
 def _train_flops(case: Recurrent) -> int:
     """Each weight meets each position in three products: forward, and for two gradients."""
-    directions, gates = 1 + case.bidirectional, len(GATES[case.cell])
-    inputs = case.inputs + (case.layers - 1) * directions * case.hidden
-    weights = directions * gates * case.hidden * (inputs + case.layers * case.hidden)
-    return 3 * 2 * weights * case.batch * case.steps
+    return 3 * 2 * _weights(case) * case.batch * case.steps
+
+
+def _train_bytes(case: Recurrent) -> int:
+    """The input, the output, the weights, and a gradient for each, all moved once."""
+    features = case.inputs + (1 + case.bidirectional) * case.hidden
+    return 2 * _ELEMENT_BYTES * (case.batch * case.steps * features + _weights(case))
 
 
 def table(cases: Results) -> str:
     """For bfloat16, from the cases that were run with `--kernels`."""
-    measured = []
+    lines = []
     for case in MAIN:
         found = case.name in cases and match(cases[case.name], "bfloat16", "train")
-        if found and "kernels" in found.ours:
-            kernels = sum(ms for name, ms in found.ours["kernels"].items() if "recurrence" in name)
-            measured.append((case, milliseconds(found.ours), kernels, case.layers * case.steps))
-    if not measured:
-        return "Not measured."
-    shortest = min(kernels / steps for *_, kernels, steps in measured)
-    lines = []
-    for case, total, kernels, steps in measured:
+        if not found or "kernels" not in found.ours:
+            continue
         products = 1e3 * _train_flops(case) / cases[case.name]["flops_per_second"]
-        floor = steps * shortest + products
-        figures = floor, total / floor, kernels, 1e3 * kernels / steps
+        traffic = 1e3 * _train_bytes(case) / cases[case.name]["bytes_per_second"]
+        over_floor = milliseconds(found.ours) / max(products, traffic)
+        kernels = sum(ms for name, ms in found.ours["kernels"].items() if "recurrence" in name)
+        figures = products, traffic, over_floor, kernels, 1e3 * kernels / (case.layers * case.steps)
         lines.append([case.name, *(f"{figure:.3g}" for figure in figures)])
-    header = ["Case", "Floor", "Train over floor", "In our kernels", "µs per step, both passes"]
-    return markdown(header, lines)
+    header = ["Case", "Products", "Traffic", "Train over floor", "In our kernels"]
+    return markdown([*header, "µs per step, both passes"], lines) if lines else "Not measured."

@@ -148,8 +148,8 @@ class _Reader:
                 lines[wrong.argmax()], "expected a log-probability up to 0, and a finite back-off"
             )
         values = np.where(values < -1e30, _NEVER, values) * np.float32(math.log(10)) + 0  # no -0
-        rows = np.frombuffer(words, np.int32).reshape(-1, order)
-        return Section(rows, values[:, 0], values[:, 1], np.frombuffer(lines, np.uint32))
+        ngrams = np.frombuffer(words, np.int32).reshape(-1, order)
+        return Section(ngrams, values[:, 0], values[:, 1], np.frombuffer(lines, np.uint32))
 
     def sections(self) -> list[Section]:
         counts, sections = self._counts(), []
