@@ -19,6 +19,7 @@ from benchmarks.tables import (
     cards,
     markdown,
     match,
+    milliseconds,
     peer_name,
     time_cell,
 )
@@ -142,6 +143,7 @@ def _headline(results: Results) -> str:
         return f"{chart.label(ratio)} times as fast"
 
     ratios = _ratios(_suite(results, "rnn"), "bfloat16", "train")
+    decoding = milliseconds(results["decoding/chars-4-gram"]["rows"][0])
     return textwrap.fill(
         f"On an {cards(results.values())}, recurrent layers in bfloat16 train "
         f"{chart.label(statistics.geometric_mean(ratios))} times as fast as the best of cuDNN and "
@@ -152,14 +154,17 @@ def _headline(results: Results) -> str:
         f"CTC on characters is {train('ctc/chars')} as the best of PyTorch, cuDNN and optax. "
         f"Ten cells written in JAX train {chart.label(_scan_mean(results))} times as fast through "
         "`so.scan` as through JAX's own scans, again as a geometric mean. "
+        f"Beam search with a 4-gram model decodes 32 rows of 500 frames in {decoding:.1f} ms. "
         "[Performance](docs/performance.md) has the method and every case.",
         100,
     )
 
 
 def _machines(results: Results) -> str:
+    rated = [case for case in results.values() if "flops_per_second" in case]
+
     def line(name: str) -> list[str]:
-        cases = [case for case in results.values() if case["card"] == name]
+        cases = [case for case in rated if case["card"] == name]
 
         def span(key: str, spec: str) -> str:
             ends = (pick(case[key] for case in cases) / 1e12 for pick in (min, max))
@@ -168,7 +173,7 @@ def _machines(results: Results) -> str:
         return [name, span("bytes_per_second", ".1f"), span("flops_per_second", ".0f")]
 
     versions = {" ".join(pair) for case in results.values() for pair in case["versions"].items()}
-    names = sorted({case["card"] for case in results.values()})
+    names = sorted({case["card"] for case in rated})
     header = ["Card", "Copies, TB/s", "Multiplies bfloat16, TFLOP/s"]
     measured = textwrap.fill(f"Measured with {', '.join(sorted(versions))}.", 100)
     return f"{measured}\n\n{markdown(header, map(line, names))}"

@@ -78,7 +78,7 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 
 def time_cell(row: Row) -> str:
-    wall = f"{row['wall_ms']:.3g}"
+    wall = format(row["wall_ms"], ".3g" if row["wall_ms"] < 100 else ".0f")
     return f"{wall} ({row['span_ms']:.3g})" if "span_ms" in row else wall
 
 
