@@ -377,7 +377,8 @@ def test_more_than_2_to_the_31_elements(groups):
         ((4, 8, 8, 4), {"groups": 8, "padding": (0, 1)}, []),
         ((6, 8, 8, 4), {"groups": 8}, ["conv_depthwise"]),
         ((40, 1, 64, 10), {"stride": 5}, ["conv_shallow"]),
-        ((40, 3, 64, 12), {}, ["conv_dense", "conv_windows"]),
+        ((40, 3, 64, 12), {}, ["conv_dense"]),
+        ((60, 1, 64, 40), {}, ["conv_dense", "conv_windows"]),
     ],
 )
 def test_xla_takes_over_only_as_documented(sizes, options, handlers):
