@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 # name: (dtype, precision, tolerance of outputs, tolerance of gradients)
 FORMATS = {
@@ -14,6 +15,11 @@ FORMATS = {
     "float16": (jnp.float16, None, 2e-3, 5e-3),
     "bfloat16": (jnp.bfloat16, None, 1e-2, 2e-2),
 }
+
+
+def on_gpu(*values):
+    """Parameters that differ from a test's others only to the kernels."""
+    return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
 
 
 def normal(seed, *shape, dtype=np.float32, scale=1.0):

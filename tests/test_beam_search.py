@@ -161,8 +161,8 @@ def test_log_probabilities_time_major_and_extreme_frames(implementation):
 
 
 @pytest.mark.parametrize("max_tokens", [None, 24])
-def test_chunks_equal_one_call(implementation, max_tokens):
-    options = {"top_paths": 4, "language_model": trigrams(), "implementation": implementation}
+def test_chunks_equal_one_call(primitives, max_tokens):
+    options = {"top_paths": 4, "language_model": trigrams(), "implementation": primitives}
     search = jax.jit(
         functools.partial(so.ctc_beam_search, **options, max_tokens=max_tokens, return_state=True)
     )
@@ -211,10 +211,10 @@ def test_nothing_to_decode(implementation, shape):
     assert found.scores.tolist() == [[0, -np.inf]] * shape[0]
 
 
-def test_vmap_over_logits_weights_and_models(implementation):
+def test_vmap_over_logits_weights_and_models(primitives):
     def search(logits, model, weight):
         model = dataclasses.replace(model, weight=weight)
-        return so.ctc_beam_search(logits, language_model=model, implementation=implementation)
+        return so.ctc_beam_search(logits, language_model=model, implementation=primitives)
 
     models = [trigrams(), trigrams(open_vocabulary=False)]
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *models)

@@ -105,7 +105,8 @@ def test_every_kind_of_kernel_compiles(card, major):
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
     "large gru": functools.partial(recurrent, "gru", 8, 800),
-    "wide lstm": functools.partial(recurrent, "lstm", 128, 1200),
+    # Its GEMMs really run, so it gets fewer steps.
+    "wide lstm": lambda steps: recurrent("lstm", 128, 1200, steps=min(steps, 150)),
     "generated": functools.partial(generated, "norm_gru", 4, 64),
     "narrow dense": functools.partial(convolution, 3, 32, 32),
     "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),

@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from rnn_cases import with_nan_padding
-from support import FORMATS, assert_close, assert_equal, check_finite_differences, normal
+from support import FORMATS, assert_close, assert_equal, check_finite_differences, normal, on_gpu
 
 import jax_seqops as so
 
@@ -188,7 +188,7 @@ def test_wrong_traced_values_spoil_only_their_row(implementation):
     assert (path[1:] == -1).all() and np.isnan(score[1:]).all() and (path[0] >= 0).all()
 
 
-@pytest.mark.parametrize("width", [256, 640, 1023, 1024, 2048, 5000])
+@pytest.mark.parametrize("width", [1024, *on_gpu(256, 640, 1023, 2048, 5000)])
 def test_no_cap_on_labels(primitives, width):
     args = problem(2 if width < 5000 else 1, width * 3 // 2, 12, width)
     check(primitives, *args, 1e-3)

@@ -9,7 +9,6 @@ import oracle
 import pytest
 from rnn_cases import CELLS, check_layer, random_masks, random_state, run, weights, with_nan_padding
 from support import (
-    FORMATS,
     assert_close,
     assert_equal,
     cast,
@@ -18,6 +17,7 @@ from support import (
     handlers_in,
     lowered_for_cuda,
     normal,
+    on_gpu,
 )
 
 import jax_seqops as so
@@ -63,7 +63,7 @@ def test_gradients_with_each_option(primitives, name):
     check_layer(primitives, "highest", cell, 5, 9, 12, call=call, **init)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["highest", "float16", "bfloat16", *on_gpu("float32")])
 @pytest.mark.parametrize("cell", CELLS)
 def test_accuracy(implementation, cell, format):
     check_layer(implementation, format, cell, 6, 20, 40, bidirectional=True)
