@@ -288,3 +288,22 @@ def test_a_model_or_a_state_that_does_not_fit():
     _, state = so.ctc_beam_search(logits, return_state=True)
     with pytest.raises(ValueError, match="the same batch and beam_width"):
         so.ctc_beam_search(logits, beam_width=8, state=state)
+
+
+@pytest.mark.parametrize("made_with, given", [(None, 0), (0, None), (0, 1)])
+def test_a_state_needs_the_model_that_made_it(made_with, given):
+    def search(model, state=None):
+        return so.ctc_beam_search(logits, language_model=model, state=state, return_state=True)
+
+    def model(index):
+        return None if index is None else so.LanguageModel.from_words(["ab"[index]], TOKENS)
+
+    logits, jitted = normal(0, 2, 3, 4), jax.jit(search)
+    (_, foreign), (_, own) = search(model(made_with)), search(model(given))
+    with pytest.raises(ValueError, match="made with another language_model"):
+        search(model(given), foreign)
+    mixed = jax.tree.map(lambda a, b: jnp.stack([a[0], b[1]]), own, foreign)
+    found, state = jitted(model(given), mixed)
+    assert_equal([x[0] for x in found], [x[0] for x in jitted(model(given), own)[0]])
+    assert np.isfinite(found.scores[0]).all() and np.isnan(found.scores[1]).all()
+    assert state["frames_read"].tolist() == [6, -1]

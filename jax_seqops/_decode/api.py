@@ -59,10 +59,21 @@ def _check_model(inputs: Inputs, model: Any) -> Arrays:
     return operands
 
 
-def _check_state(inputs: Inputs, state: Any, width: int) -> Arrays:
-    if not isinstance(state, Mapping) or set(state) != set(STATE):
+def _check_same_model(inputs: Inputs, stored: Any, checksum: Any) -> None:
+    """A state points into its model's tables, so under another model it would mean nothing."""
+    stored = checks.integers("state['model']", stored)
+    checks.shape("state['model']", stored, inputs.batch, "from a call with the same batch")
+    if not checks.is_readable((stored, checksum)):
+        inputs.require(jnp.atleast_1d(checks.to_int32(stored) == checksum))
+    elif np.any(stored != int(checksum)):
+        raise ValueError("state was made with another language_model; expected the same one")
+
+
+def _check_state(inputs: Inputs, state: Any, width: int, checksum: Any) -> Arrays:
+    if not isinstance(state, Mapping) or set(state) != {*STATE, "model"}:
         raise TypeError(f"state is a {type(state).__name__}; expected one from ctc_beam_search")
-    arrays = {name: jnp.asarray(array) for name, array in state.items()}
+    _check_same_model(inputs, state["model"], checksum)
+    arrays = {name: jnp.asarray(state[name]) for name in STATE}
     for name, result in state_results(
         width, arrays["all_tokens"].shape[-1], inputs.x.dtype
     ).items():
@@ -116,8 +127,9 @@ def ctc_beam_search(
     checks.size_limit("beam_width", width, 2**14)
     checks.size_limit("beam_width times the number of classes", width * classes)
     operands = {} if language_model is None else _check_model(inputs, language_model)
+    checksum = 0 if language_model is None else language_model.checksum
     if state is not None:
-        operands |= _check_state(inputs, state, width)
+        operands |= _check_state(inputs, state, width, checksum)
     if max_tokens is None:
         max_tokens = steps + (0 if state is None else operands["all_tokens"].shape[2])
     else:
@@ -143,5 +155,6 @@ def ctc_beam_search(
     found = {name: rows if inputs.batch else rows[0] for name, rows in found.items()}
     hypotheses = Hypotheses(*(found[name] for name in Hypotheses._fields))
     if checks.flag("return_state", return_state) or state is not None:
-        return hypotheses, {name: found[name] for name in STATE}
+        model = jnp.full_like(found["frames_read"], checksum)
+        return hypotheses, {name: found[name] for name in STATE} | {"model": model}
     return hypotheses

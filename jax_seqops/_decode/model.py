@@ -98,7 +98,7 @@ def _tables(
     phrases: dict[Phrase, float],
     is_open: bool,
     unspelled_share: float,
-) -> tables.Tables:
+) -> tuple[tables.Tables, int]:
     unigrams = ngrams.arcs[: len(vocabulary), 3].view(np.float32).tolist()
     entries = {word: lexicon.Entry(i, 0, unigrams[i], 0.0) for i, word in enumerate(vocabulary)}
     start, end, unknown = (entries[word] for word in (_START, _END, _UNKNOWN))
@@ -124,8 +124,9 @@ def _tables(
     header = tables.records([buckets, start_state, end.word], [most_gain, most_bonus])
     backoffs = np.concatenate([ngrams.backoffs, hotwords.backoffs])
     classes = lexicon.classes(speller, spellings)
+    found = tables.Tables(header, arcs, backoffs, nodes, classes)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(tables.Tables(header, arcs, backoffs, nodes, classes))
+        return jax.device_put(found), tables.checksum(found)
 
 
 @jax.tree_util.register_dataclass
@@ -145,6 +146,7 @@ class LanguageModel:
     """
 
     tables: tables.Tables
+    checksum: Any
     weight: Any
     word_bonus: Any
     tokens_are_words: bool = dataclasses.field(metadata={"static": True})
@@ -174,7 +176,7 @@ class LanguageModel:
         scales = check_number("weight", weight, 0), check_number("word_bonus", word_bonus)
         options = _phrases(hotwords, speller), checks.flag("open_vocabulary", open_vocabulary)
         found = _tables(*_read(path), speller, *options, unspelled_share=0.5)
-        return cls(found, *scales, speller.tokens_are_words)
+        return cls(*found, *scales, speller.tokens_are_words)
 
     @classmethod
     def from_words(
@@ -196,4 +198,4 @@ class LanguageModel:
         vocabulary = list(dict.fromkeys([_START, _END, _UNKNOWN, *_texts("words", words)]))
         ngrams = ngram_automaton([_unigrams([0.0] * len(vocabulary))])
         found = _tables(vocabulary, ngrams, speller, _phrases(hotwords, speller), False, 0.0)
-        return cls(found, 1.0, word_bonus, speller.tokens_are_words)
+        return cls(*found, 1.0, word_bonus, speller.tokens_are_words)

@@ -4,6 +4,7 @@ A model is three automata: the n-grams and the hotwords, whose arcs are words, a
 spellings, whose arcs are classes. All arcs lie in one hash table, where a node `n` is source `~n`.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,14 @@ class Tables(NamedTuple):
     class with an arc from there sets one, by its remainder."""
     classes: Any
     """`[V, 2]`: a class's kind, and the node to which it leads from the root."""
+
+
+def checksum(tables: Tables) -> int:
+    """Tells models apart. It fits an int32, and is never 0, which stands for no model."""
+    total = 0
+    for table in tables:
+        total = zlib.crc32(np.ascontiguousarray(table).data, total)
+    return total % (2**31 - 1) + 1
 
 
 def records(integers: Sequence[Any], floats: Sequence[Any]) -> np.ndarray:
