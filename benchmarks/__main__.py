@@ -22,13 +22,14 @@ os.environ["XLA_FLAGS"] = (
 import jax
 
 from benchmarks import convolution, ctc, decoding, model, recurrent, scan, tables, timing
-from benchmarks.contenders import DTYPES, OURS, Contender, Data, release_torch_memory
+from benchmarks.contenders import DTYPES, MODES, OURS, Contender, Data, release_torch_memory
 from benchmarks.measure import Trial
 
 SUITES: dict[str, Sequence[Any]] = {
     "rnn": recurrent.MAIN,
     "rnn-options": recurrent.OPTIONS,
     "rnn-sizes": recurrent.SIZES,
+    "rnn-grid": recurrent.GRID,
     "scan": scan.CASES,
     "layers": scan.LAYERS,
     "ctc": ctc.CASES,
@@ -45,9 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", help="names, as in the tables (default: all)")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument(
-        "--modes", nargs="+", choices=("forward", "train"), default=("forward", "train")
-    )
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("build/results.json"))
     parser.add_argument("--resume", action="store_true", help="keep the cases that --output holds")
     parser.add_argument("--no-check", action="store_true", help="do not compare with the reference")

@@ -1,6 +1,7 @@
 """The chart of training speed against the best peer."""
 
 import pathlib
+from typing import Any
 
 from benchmarks.tables import Results, cards, match
 
@@ -18,6 +19,14 @@ def label(ratio: float) -> str:
     return f"{ratio:.1f}" if ratio >= 1.5 else f"{ratio:.2f}"
 
 
+def save(figure: Any, path: pathlib.Path) -> None:
+    """The same results give the same file."""
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.hashsalt": "chart"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
 def _bars(results: Results, suite: str, dtype: str) -> list[tuple[float, str]]:
     """The ratio and shape of each case that is not a variant of another, best first."""
     bars = []
@@ -29,7 +38,6 @@ def _bars(results: Results, suite: str, dtype: str) -> list[tuple[float, str]]:
 
 
 def draw(results: Results, path: pathlib.Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     panels = [_bars(results, suite, dtype) for suite, dtype, _ in _PANELS]
@@ -54,5 +62,4 @@ def draw(results: Results, path: pathlib.Path) -> None:
         "C channels, K taps.",
         fontsize=10,
     )
-    with matplotlib.rc_context({"svg.hashsalt": "chart"}):
-        figure.savefig(path, metadata={"Date": None})
+    save(figure, path)

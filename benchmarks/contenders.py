@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 OURS = "ours"
 DTYPES = ("bfloat16", "float16", "float32")
+MODES = ("forward", "train")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Sets each recurrent case's training time beside what the card's limits allow."""
 
+from typing import Any
+
 from benchmarks.recurrent import MAIN, Recurrent
 from benchmarks.tables import Results, markdown, match, milliseconds
 from jax_seqops._rnn.weights import GATES
@@ -13,9 +15,9 @@ def _weights(case: Recurrent) -> int:
     return directions * gates * case.hidden * (inputs + case.layers * case.hidden)
 
 
-def _train_flops(case: Recurrent) -> int:
+def products_ms(case: Recurrent, measured: dict[str, Any]) -> float:
     """Each weight meets each position in three products: forward, and for two gradients."""
-    return 3 * 2 * _weights(case) * case.batch * case.steps
+    return 1e3 * 3 * 2 * _weights(case) * case.batch * case.steps / measured["flops_per_second"]
 
 
 def _train_bytes(case: Recurrent) -> int:
@@ -31,7 +33,7 @@ def table(cases: Results) -> str:
         found = case.name in cases and match(cases[case.name], "bfloat16", "train")
         if not found or "kernels" not in found.ours:
             continue
-        products = 1e3 * _train_flops(case) / cases[case.name]["flops_per_second"]
+        products = products_ms(case, cases[case.name])
         traffic = 1e3 * _train_bytes(case) / cases[case.name]["bytes_per_second"]
         over_floor = milliseconds(found.ours) / max(products, traffic)
         kernels = sum(ms for name, ms in found.ours["kernels"].items() if "recurrence" in name)

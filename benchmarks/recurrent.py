@@ -12,7 +12,7 @@ from jax import lax
 
 import jax_seqops as so
 from benchmarks import cudnn
-from benchmarks.contenders import DTYPES, OURS, Contender, Data, Jitted, Label, Torch, normal
+from benchmarks.contenders import DTYPES, MODES, OURS, Contender, Data, Jitted, Label, Torch, normal
 from jax_seqops._core.overrides import override
 
 
@@ -91,6 +91,7 @@ class Recurrent:
     peers: tuple[str, ...] = ("cudnn", "scan")
     dtypes: tuple[str, ...] = DTYPES
     """Of the JAX contenders, which are slow to compile. cuDNN runs in all."""
+    modes: tuple[str, ...] = MODES
 
     def describe(self) -> str:
         kind = f"{self.layers} x {'Bi' * self.bidirectional}{self.cell.upper()}"
@@ -152,6 +153,8 @@ class Recurrent:
         return Torch(label, build, (0, 1), prepare=stack.compile)
 
     def contenders(self, dtype: str, mode: str) -> Iterator[Contender]:
+        if mode not in self.modes:
+            return
         swap = (-3, -2)
         if "cudnn" in self.peers:
             for algorithm in cudnn.ALGORITHMS:
@@ -193,17 +196,9 @@ def _like(name: str, change: str, **changes: Any) -> Recurrent:
     return dataclasses.replace(case, name=f"{name}-{change}", **{"dtypes": DTYPES[:1]} | changes)
 
 
-def _size(hidden: int, batch: int) -> Recurrent:
-    return Recurrent(
-        f"h{hidden}-b{batch}",
-        "lstm",
-        1,
-        256,
-        batch,
-        hidden,
-        hidden,
-        dtypes=DTYPES[:1],
-    )
+def _size(hidden: int, batch: int, steps: int = 256, **options: Any) -> Recurrent:
+    sizes = 1, steps, batch, hidden, hidden
+    return Recurrent(f"h{hidden}-b{batch}", "lstm", *sizes, dtypes=DTYPES[:1], **options)
 
 
 OPTIONS = [
@@ -223,4 +218,11 @@ OPTIONS = [
 SIZES = [
     *(_size(hidden, 16) for hidden in (40, 64, 200, 256, 320, 384, 650, 768)),
     *(_size(256, batch) for batch in (3, 8, 50, 64)),
+]
+GRID_UNITS = 384, 640, 896, 1024, 1200, 1536, 2048, 3072
+GRID_ROWS = 8, 32, 64, 128, 256, 1024
+GRID = [
+    _size(hidden, batch, 64, peers=("cudnn",), modes=("train",))
+    for hidden in GRID_UNITS
+    for batch in GRID_ROWS
 ]

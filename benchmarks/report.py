@@ -8,9 +8,9 @@ import statistics
 import textwrap
 from typing import Any
 
-from benchmarks import chart, floors
+from benchmarks import chart, floors, grid
 from benchmarks.__main__ import SUITES
-from benchmarks.contenders import DTYPES, OURS
+from benchmarks.contenders import DTYPES, MODES, OURS
 from benchmarks.tables import (
     ASIDE,
     Match,
@@ -21,11 +21,11 @@ from benchmarks.tables import (
     match,
     milliseconds,
     peer_name,
+    provenance,
     time_cell,
 )
 
 ROOT = pathlib.Path(__file__).parents[1]
-MODES = ("forward", "train")
 
 
 def _suite(results: Results, suite: str) -> Results:
@@ -124,9 +124,8 @@ def _section(results: Results, suite: str) -> str:
     cases = _suite(results, suite)
     missing = [case.name for case in SUITES[suite] if case.name not in cases]
     shapes = [[name, case["shape"]] for name, case in cases.items() if case["shape"]]
-    commits = ", ".join(sorted({case["commit"] for case in cases.values()}))
     parts = [
-        cases and f"On an {cards(cases.values())}, at {commits}.",
+        cases and provenance(cases.values()),
         suite == "rnn" and not missing and _means(cases),
         suite == "scan" and not missing and f"The geometric mean is {_scan_mean(results):.2f}.",
         cases and _table(cases),
@@ -180,11 +179,12 @@ def _machines(results: Results) -> str:
 
 
 def sections(results: Results) -> dict[str, str]:
-    return {
+    return {suite: _section(results, suite) for suite in SUITES} | {
         "headline": _headline(results),
         "machine": _machines(results),
         "floors": floors.table(_suite(results, "rnn")),
-    } | {suite: _section(results, suite) for suite in SUITES}
+        "rnn-grid": grid.section(_suite(results, "rnn-grid")),
+    }
 
 
 def main() -> None:
@@ -198,6 +198,8 @@ def main() -> None:
             text = re.sub(marked, rf"\g<1>{body}\n\g<2>", text)
         path.write_text(text)
     chart.draw(results, ROOT / "docs/speed.svg")
+    if cases := _suite(results, "rnn-grid"):
+        grid.draw(cases, ROOT / "docs" / grid.PICTURE)
 
 
 if __name__ == "__main__":

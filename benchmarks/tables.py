@@ -1,7 +1,7 @@
 """Turns results into ratios and Markdown tables."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from benchmarks.contenders import OURS
@@ -67,6 +67,11 @@ def card(case: dict[str, Any]) -> str:
 
 def cards(cases: Iterable[dict[str, Any]]) -> str:
     return " and an ".join(sorted(set(map(card, cases))))
+
+
+def provenance(cases: Collection[dict[str, Any]]) -> str:
+    commits = ", ".join(sorted({case["commit"] for case in cases}))
+    return f"On an {cards(cases)}, at {commits}."
 
 
 def peer_name(row: Row) -> str:
