@@ -15,6 +15,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from scan_cases import CELLS, arrays, check_cell, check_random_step, check_scan
 from scan_on_host import on_host
+from scan_spellings import random_spelling
 from support import assert_close, assert_equal, handlers_in, lowered_for_cuda, normal
 
 import jax_seqops as so
@@ -50,6 +51,18 @@ def test_the_reference(name):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_steps(generated, seed):
     check_random_step(stress.Draw(seed), generated, large=False)
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.usefixtures("other_frameworks_settings")
+def test_any_spelling_is_right_or_is_refused_with_a_reason(seed):
+    weights, init, xs, step = problem = random_spelling(seed)
+    said = so.explain_scan(functools.partial(step, jnp.asarray(weights)), init, xs)
+    if said.startswith("Fused"):
+        with jax.default_device(jax.devices("cpu")[0]):
+            check_scan(None, "highest", problem)
+    else:
+        assert re.match(r"Not fused: (`\w+` at \S*scan_spellings.py|the step)", said)
 
 
 @pytest.mark.parametrize("name, totals", [("norm_gru", [2, 1]), ("norm_lstm", [4, 2])])
@@ -115,6 +128,11 @@ def two_layers(w, h, x):
     return (jnp.tanh(jnp.tanh(h @ jnp.tile(w, (1, 2)) + 1) @ jnp.concatenate([w, -w.T]) + x),) * 2
 
 
+def a_slice_of_the_weights_for_each_gate(w, h, x):
+    """As in Keras. The second matrix is made only after the first product."""
+    return (jnp.tanh(x[:, :4] @ w[:4] + h) * jax.nn.sigmoid(x[:, :4] @ w[4:]),) * 2
+
+
 def heads_in_the_step(w, h, x):
     heads = jnp.einsum("bnd,ndk->bnk", h.reshape(3, 2, 4), w[:4].reshape(2, 4, 4))
     heads /= jnp.sqrt(1 + jnp.square(heads).sum(-1, keepdims=True))
@@ -164,6 +182,7 @@ def a_complex_cell(w, z, x):
     "step, options",
     [
         (two_layers, {}),
+        (a_slice_of_the_weights_for_each_gate, {}),
         (heads_in_the_step, {}),
         (one_array_of_two_states, {"init": normal(0, 3, 16)}),
         (a_rate_for_each_row, {"init": (H, H[:, 0])}),

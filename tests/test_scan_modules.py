@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from support import assert_close, assert_equal, handlers_in, lowered_for_cuda, normal
+from support import FORMATS, assert_close, assert_equal, handlers_in, lowered_for_cuda, normal
 
 import jax_seqops as so
 
@@ -21,7 +21,7 @@ OPTIONS = [
 ]
 
 
-def check_against(ours, theirs, parameters):
+def check_against(ours, theirs, parameters, tolerance=3e-5):
     """Results and gradients agree, and ours run on two kernels with no loop."""
 
     def trained(function):
@@ -31,7 +31,7 @@ def check_against(ours, theirs, parameters):
 
         return run
 
-    assert_close(*(jax.jit(trained(f))(parameters, X) for f in (ours, theirs)), 3e-5)
+    assert_close(*(jax.jit(trained(f))(parameters, X) for f in (ours, theirs)), tolerance)
     text = lowered_for_cuda(trained(ours), parameters, X)
     assert handlers_in(text) == ["scan"] * 2 and "stablehlo.while" not in text
 
@@ -52,6 +52,14 @@ def test_linen_cells(index):
     ours, theirs = (jax.jit(module.init)(jax.random.key(0), X) for module in modules)
     assert_equal(ours, theirs)
     check_against(*(functools.partial(module.apply, **options) for module in modules), theirs)
+
+
+@pytest.mark.parametrize("cell", [linen.LSTMCell, linen.GRUCell])
+def test_linen_cells_in_mixed_precision(cell):
+    """Each gate casts its matrix just before its product."""
+    modules = [kind(cell(7, dtype=jnp.bfloat16)) for kind in (so.linen.Scan, linen.RNN)]
+    variables = jax.jit(modules[1].init)(jax.random.key(0), X)
+    check_against(*(module.apply for module in modules), variables, FORMATS["bfloat16"][3])
 
 
 NNX_CELLS = [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell]

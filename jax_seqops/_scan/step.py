@@ -34,6 +34,7 @@ class Step(graph.Graph):
         self._reads = dict.fromkeys(self.carry, Reads.CARRY) | dict.fromkeys(self.xs, Reads.INPUTS)
         results = self.inline(jaxpr, jaxpr.invars)
         self.new_carry, self.ys = [results[i] for i in changing], results[carries:]
+        self._known.clear()  # an equal equation of the user's might come too late to be reused
         for products in self._products_of_one_input():
             self._join(products)
 
@@ -124,6 +125,8 @@ class Step(graph.Graph):
     def _join(self, products: list[Eqn]) -> None:
         """Makes one product of them, whose result the kernel can then read in one piece."""
         first, count = products[0], len(self.eqns)
+        # It takes the first one's place, where the later ones' matrices must then be ready.
+        self.eqns.sort(key=lambda eqn: self.reads(*eqn.invars) > Reads.INVARIANTS)
 
         def joined(x: jax.Array, *matrices: jax.Array) -> list[jax.Array]:
             whole = first.primitive.bind(x, jnp.concatenate(matrices, 1), **first.params)
@@ -134,6 +137,4 @@ class Step(graph.Graph):
         last = last.replace(outvars=[eqn.outvars[0] for eqn in products])
         self.producers.update(dict.fromkeys(last.outvars, last))
         at = earlier.index(first)
-        eqns = [*earlier[:at], *added, last, *(e for e in earlier[at:] if e not in products)]
-        # A later product's matrix must now be ready sooner.
-        self.eqns = sorted(eqns, key=lambda eqn: self.reads(*eqn.invars) > Reads.INVARIANTS)
+        self.eqns = [*earlier[:at], *added, last, *(e for e in earlier[at:] if e not in products)]
