@@ -13,10 +13,18 @@ import pytest
 import stress
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.scipy.special import ndtr
 from scan_cases import CELLS, arrays, check_cell, check_random_step, check_scan
 from scan_on_host import on_host
 from scan_spellings import random_spelling
-from support import assert_close, assert_equal, handlers_in, lowered_for_cuda, normal
+from support import (
+    assert_close,
+    assert_equal,
+    handlers_in,
+    lowered_for_cuda,
+    normal,
+    with_gradients,
+)
 
 import jax_seqops as so
 from jax_seqops._core import extension
@@ -124,6 +132,25 @@ def test_every_function_has_jaxs_result_at_the_edges(generated):
         np.testing.assert_allclose(a, b, tolerance, 1e-7, err_msg=f"result {index}")
 
 
+@pytest.mark.parametrize("name", ["max", "min", "prod", "argmax", "argmin", "all", "any"])
+def test_reductions_over_gates_with_ties_and_nan(generated, name):
+    grid = np.meshgrid(*[np.float32([-np.inf, 0, 2, np.nan])] * 3)
+    terms = [x.reshape(2, 32) for x in grid]
+
+    def run(how, terms):
+        def step(carry, _):
+            stacked = jnp.stack([term * carry[0] for term in terms])
+            return (carry[0] + 0, getattr(stacked, name)(0).astype(np.float32)), None
+
+        return so.scan(step, (np.ones((2, 32), "f"),) * 2, length=1, implementation=how)[0][1]
+
+    found, expected = (
+        with_gradients(functools.partial(run, how), (terms,), np.ones((2, 32), "f"))
+        for how in (generated, "xla")
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), found, expected)
+
+
 def two_layers(w, h, x):
     return (jnp.tanh(jnp.tanh(h @ jnp.tile(w, (1, 2)) + 1) @ jnp.concatenate([w, -w.T]) + x),) * 2
 
@@ -131,6 +158,11 @@ def two_layers(w, h, x):
 def a_slice_of_the_weights_for_each_gate(w, h, x):
     """As in Keras. The second matrix is made only after the first product."""
     return (jnp.tanh(x[:, :4] @ w[:4] + h) * jax.nn.sigmoid(x[:, :4] @ w[4:]),) * 2
+
+
+def maxout(w, h, x):
+    pieces = (h @ jnp.concatenate([w, w.T, w[::-1]], 1)).reshape(3, 8, 3)
+    return (jnp.tanh(pieces.max(-1) + x),) * 2
 
 
 def heads_in_the_step(w, h, x):
@@ -192,6 +224,9 @@ def a_complex_cell(w, z, x):
         (dropout_from_keys, {"xs": (X, np.arange(5, dtype=np.int32))}),
         (a_complex_cell, {"init": np.complex64(H * 1j)}),
         (lambda w, h, x: (lax.erf(h + x) + lax.erfc(h),) * 2, {}),
+        (lambda w, h, x: (jnp.log2(2 + jnp.sinc(h) + ndtr(h @ w + x)),) * 2, {}),
+        (lambda w, h, x: (jnp.select([x > 1, h > 0], [h, jnp.tanh(h @ w)], x),) * 2, {}),
+        (maxout, {}),
         (lambda w, h, _: (jnp.sin(h @ w), None), {"xs": None, "length": 4}),
         (lambda w, h, x: (w[0, 0] * h + x,) * 2, {"init": H[0, 0], "xs": X[:, 0, 0]}),
         (lambda w, h, x: (jnp.sin(h @ w[:1, :1]) + x,) * 2, {"init": H[:, :1], "xs": X[..., :1]}),

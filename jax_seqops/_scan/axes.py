@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_seqops._scan import elementwise, graph, split
+from jax_seqops._scan import elementwise, graph, reductions, split
 from jax_seqops._scan.graph import Atom, Eqn, Unfusable
 
 _MOST_LANES = 32
@@ -165,6 +165,8 @@ class Inference:
                 return [[first[i] for i in params["permutation"]]]
             case "reduce_sum":
                 return [[axis for i, axis in enumerate(first) if i not in params["axes"]]]
+            case _ if name in reductions.BY_PRIMITIVE:
+                return [self._reduction(eqn, first)]
             case "tile":
                 return [[_joined(_lanes(n), a) for n, a in zip(params["reps"], first, strict=True)]]
             case "slice":
@@ -204,6 +206,17 @@ class Inference:
                 if axis.size == common.size:
                     _unify([axis], [common], eqn)
         return result
+
+    def _reduction(self, eqn: Eqn, given: list[Factor]) -> Axes:
+        """Only a sum can cross the units, so the reduced axes must be lanes."""
+        reduced = [given[i] for i in eqn.params["axes"]]
+        _fixed(eqn, count := size_of(reduced))
+        is_complex = jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.complexfloating)
+        if is_complex or count > reductions.MOST_TERMS:
+            most = f"{reductions.MOST_TERMS} real values"
+            raise Unfusable(f"has a kernel only for up to {most}, such as a unit's gates", eqn)
+        _unify(reduced, [_lanes(count)], eqn)
+        return [axis for i, axis in enumerate(given) if i not in eqn.params["axes"]]
 
     def _pieces(self, eqn: Eqn, axis: Factor, sizes: Sequence[int]) -> list[Factor]:
         _fixed(eqn, *sizes)

@@ -27,16 +27,15 @@ IDENTITIES = frozenset(
     {"copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"}
 )
 """These return their operands."""
-_OTHERS = {
-    "add_any",
-    "complex",
-    "conj",
-    "convert_element_type",
-    "imag",
-    "one_minus_square",
-    "real",
-    "stop_gradient",
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "add_any": lax.add,
+    "conj": lambda x: x,
+    "log2": lambda x: lax.log(x) * np.float32(1 / np.log(2)),
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": lambda x, *terms: functools.reduce(lambda y, term: y * x + term, terms[::-1]),
 }
+"""These are written in terms of `FUNCTIONS`, for real operands."""
+_OTHERS = {*_COMPOSED, "complex", "convert_element_type", "imag", "real", "stop_gradient"}
 _DTYPES = ("float32", "bfloat16", "float16", "complex64", "int32", "bool")
 
 type Value = Any
@@ -50,6 +49,8 @@ class Complex(NamedTuple):
 
 def is_elementwise(eqn: Eqn) -> bool:
     name = eqn.primitive.name
+    if name == "bitcast_convert_type":  # the kernels widen 16-bit values, which changes their bits
+        return all(a.aval.dtype in (np.float32, np.int32) for a in (*eqn.invars, *eqn.outvars))
     return name in FUNCTIONS or name in _OTHERS or name in graph.CUSTOM_CALLS
 
 
@@ -113,15 +114,17 @@ def _of_reals(eqn: Eqn, operands: Sequence[Value]) -> Value:
     name = eqn.primitive.name
     if name == "select_n":
         operands = jnp.broadcast_arrays(*operands)
-    if name == "one_minus_square":
-        return (1 + operands[0]) * (1 - operands[0])
+    if name in _COMPOSED:
+        return _COMPOSED[name](*operands)
+    if name == "bitcast_convert_type":
+        return lax.bitcast_convert_type(operands[0], eqn.params["new_dtype"])
     if name == "integer_pow":
         return lax.integer_pow(operands[0], eqn.params["y"])
     if name == "round":
         return lax.round(operands[0], eqn.params["rounding_method"])
     if name in ("and", "or", "not", "xor"):
         name = f"bitwise_{name}"
-    return getattr(lax, "add" if name == "add_any" else name)(*operands)
+    return getattr(lax, name)(*operands)
 
 
 def _apply(eqn: Eqn, *operands: Value) -> list[Value]:

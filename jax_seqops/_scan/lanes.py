@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from jax_seqops._core import numerics
-from jax_seqops._scan import axes, elementwise, graph, split
+from jax_seqops._scan import axes, elementwise, graph, reductions, split
 from jax_seqops._scan.cell import Cell, Exchanges, Floats, Sequence
 from jax_seqops._scan.graph import Atom, Eqn, Unfusable
 
@@ -50,6 +50,10 @@ class _Instruction:
 
 def _add(exchanges: Exchanges, *terms: Any) -> list[Any]:
     return [functools.reduce(lambda a, b: jax.tree.map(jnp.add, a, b), terms)]
+
+
+def _reduce(function: Callable[..., Any], exchanges: Exchanges, *terms: Any) -> list[Any]:
+    return [function(jnp.broadcast_arrays(*terms))]
 
 
 def _wants_exact(precision: Any) -> bool:
@@ -118,6 +122,10 @@ class Lanes:
                 return [first.transpose(params["permutation"])]
             case "reduce_sum":
                 return [self._sum(eqn, first).reshape(shape)]
+            case _ if name in reductions.BY_PRIMITIVE:
+                function = functools.partial(_reduce, reductions.BY_PRIMITIVE[name])
+                results = [self._emit(function, some, 1) for some in self._terms(eqn, first)]
+                return [np.reshape(results, shape)]
             case "tile":
                 return [np.tile(first, params["reps"])]
             case "slice":
@@ -151,14 +159,18 @@ class Lanes:
         results = [self._emit(lambda _, *values: function(*values), lane, count) for lane in lanes]
         return [np.reshape(result, shape) for result in np.transpose(results)]
 
-    def _sum(self, eqn: Eqn, terms: np.ndarray) -> np.ndarray:
-        summed = eqn.params["axes"]
-        crosses = axes.grid_of(self._inference[eqn.invars[0]][i] for i in summed)
+    def _terms(self, eqn: Eqn, operand: np.ndarray) -> np.ndarray:
+        """A row for each lane of a reduction's result."""
+        reduced = eqn.params["axes"]
+        operand = np.moveaxis(operand, reduced, range(-len(reduced), 0))
+        return operand.reshape(math.prod(self._shape(eqn.outvars[0])), -1)
+
+    def _sum(self, eqn: Eqn, operand: np.ndarray) -> np.ndarray:
+        crosses = axes.grid_of(self._inference[eqn.invars[0]][i] for i in eqn.params["axes"])
         if crosses and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
             raise Unfusable("has a kernel only for real floats", eqn)
-        terms = np.moveaxis(terms, summed, range(-len(summed), 0))
         results = []
-        for some in terms.reshape(math.prod(self._shape(eqn.outvars[0])), -1):
+        for some in self._terms(eqn, operand):
             result = self._emit(_add, some, 1)
             if crosses:
                 index, self._totals = self._totals, self._totals + 1
