@@ -148,6 +148,7 @@ def test_words_that_the_tokens_cannot_spell():
     "options, error, message",
     [
         ({"tokens": {"a": 1, " ": 0}}, TypeError, "tokens is .* a sequence of strings"),
+        ({"tokens": set(TOKENS)}, TypeError, "tokens is a set"),
         ({"word_boundary": "|"}, ValueError, "no token starts with the word boundary"),
         ({"tokens": ["", " ", "a "]}, ValueError, "only at the start of a token"),
         ({"weight": -1.0}, ValueError, "weight is -1.0"),

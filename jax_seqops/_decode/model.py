@@ -40,6 +40,8 @@ def _texts(name: str, values: Any) -> list[str]:
 def _speller(tokens: Sequence[str], boundary: str | None) -> lexicon.Speller:
     if not isinstance(boundary, str | None) or boundary == "":
         raise TypeError(f"word_boundary is {boundary!r}; expected some text, or None")
+    if isinstance(tokens, set | frozenset):
+        raise TypeError("tokens is a set; expected a sequence, in the order of the classes")
     return lexicon.Speller(_texts("tokens", tokens), boundary)
 
 
