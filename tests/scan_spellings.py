@@ -84,6 +84,13 @@ class _Trace:
         bounds = self.pick((0, -(-size // 2), 1), (size // 2, size, 1), (0, size, 2), (0, 1, 1))
         return lax.slice_in_dim(a, *bounds, axis % a.ndim)
 
+    def updated(self, a):
+        axis = self.axis(a) % a.ndim
+        half = a.shape[axis] // 2
+        place = (*[slice(None)] * axis, self.pick(0, -1, slice(half, None), slice(0, half + 1)))
+        update = getattr(a.at[place], self.pick("set", "add", "subtract"))
+        return self.pick(update(self.like(a)[place]), jnp.flip(a, axis), jnp.take(a, half, axis))
+
     def reshaped(self, a):
         halves = (2, -1) if a.shape[-1] % 2 == 0 else (1, -1)
         return a.reshape(*a.shape[:-1], *self.pick(halves, halves[::-1]))
@@ -98,7 +105,7 @@ class _Trace:
     def add_one(self):
         kinds = [self.product, self.product_for_each_gate, self.product_with_a_vector]
         kinds += [self.concatenated, self.stacked, self.sliced, self.reshaped, self.reduced]
-        kinds += [self.pair, self.pair, self.masked, jnp.transpose, jnp.tanh]
+        kinds += [self.pair, self.pair, self.masked, self.updated, jnp.transpose, jnp.tanh]
         result = self.pick(*kinds)(jnp.atleast_1d(self.value()))
         self.values += [result] * (result.size < 600 and max(result.shape, default=0) < 70)
 

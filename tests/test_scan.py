@@ -151,6 +151,27 @@ def test_reductions_over_gates_with_ties_and_nan(generated, name):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), found, expected)
 
 
+INDEXING = {
+    "set": lambda g, x: g.at[:, 1].set(g[:, 0] * x),
+    "set a number": lambda g, x: g.at[:, -1, 6:].set(0.5),
+    "add, multiply": lambda g, x: g.at[:, :2].add(1.0).at[:, 1:].multiply(x[:, None]),
+    "subtract": lambda g, x: jax.vmap(lambda g, x: g.at[2].subtract(x))(g, x),
+    "take": lambda g, x: g * jnp.take(g, -2, 1)[:, None],
+    "dynamic": lambda g, x: lax.dynamic_update_slice(
+        g, lax.dynamic_slice_in_dim(g, 1, 2, 1), (0,) * 3
+    ),
+    "flip": lambda g, x: g[:, ::-1] + x[:, None],
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_indexing_of_whole_gates(generated, name):
+    def step(w, gates, x):
+        return (jnp.tanh(INDEXING[name](gates * w, x)),) * 2
+
+    check(generated, step, normal(0, 2, 3, 12), normal(1, 4, 2, 12), normal(2, 2, 3, 12))
+
+
 def two_layers(w, h, x):
     return (jnp.tanh(jnp.tanh(h @ jnp.tile(w, (1, 2)) + 1) @ jnp.concatenate([w, -w.T]) + x),) * 2
 
@@ -206,7 +227,7 @@ def dropout_from_keys(w, h, x):
 
 
 def a_complex_cell(w, z, x):
-    z = z * jnp.exp(lax.complex(-abs(z), x) / 4) + jnp.conj(z) / (z * z + 9) + 0.5
+    z = z * jnp.exp(lax.complex(-abs(z), x) / 4) + jnp.conj(z) / (z * z + 9) + z**3 / 99 + 0.5
     return z, abs(z)
 
 
@@ -261,6 +282,24 @@ def test_without_a_gpu_it_is_lax_scan_but_lowers_to_the_kernels_for_cuda(monkeyp
         assert_equal(*(jax.jit(gradient(scan))(W, H, X) for scan in (so.scan, lax.scan)))
         text = lowered_for_cuda(gradient(so.scan), W, H, X)
     assert handlers_in(text) == ["scan"] * 2 and "stablehlo.while" not in text
+
+
+def test_slices_fuse_with_a_symbolic_batch():
+    """JAX then writes them as gathers."""
+
+    def run(scan, state, xs):
+        return scan(functools.partial(one_array_of_two_states, W), state, xs)
+
+    args, (batch,) = (normal(0, 3, 16), X), jax.export.symbolic_shape("batch")
+    export = jax.export.export(
+        jax.jit(functools.partial(run, so.scan)),
+        platforms=["cpu", "cuda"],
+        disabled_checks=so.export_checks(),
+    )
+    exported = export(*(jax.ShapeDtypeStruct(s, "f") for s in ((batch, 16), (5, batch, 8))))
+    assert handlers_in(exported.mlir_module()) == ["scan"]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(exported.call(*args), run(lax.scan, *args), 1e-5)
 
 
 def test_results_are_as_weakly_typed_as_lax_scans():
@@ -325,6 +364,9 @@ UNFUSABLE = {
     "rev": lambda h, x: h[:, ::-1] + x,
     "reduce_sum": lambda h, x: h @ jnp.ones((40, 40)) - h.mean(0, keepdims=True),
     "slice": lambda h, x: jnp.concatenate([h[:, 1:], x[:, :1]], 1),
+    "scatter": lambda h, x: h.at[:, 3].set(x[:, 0]),
+    "scatter.*no kernel": lambda h, x: h.at[:, :20].apply(jnp.sin),
+    "dynamic_slice": lambda h, x: jnp.tile(lax.dynamic_slice_in_dim(h, 30, 20, 1), 2),
     "dot_general": lambda h, x: h @ jnp.ones((40, 36)) @ jnp.ones((36, 40)),
     "dot_general.*changes from step": lambda h, x: h @ (x.T @ x),
     "dot_general.*8 gates": lambda h, x: sum(jnp.split(h @ jnp.ones((40, 360)), 9, 1)),

@@ -341,3 +341,36 @@ def test_beam_search(cpu_handlers, style):
     assert re.search(
         r'beam_search_v1", operand_layout_constraints={f32\[1,1,2,', compiled.as_text()
     )
+
+
+@pytest.mark.parametrize("style", ["explicit", "shard_map"])
+def test_a_scan_with_three_axes_and_a_counter(style):
+    def loss(w, h, x, implementation=None):
+        def step(carry, x):
+            h, count = carry
+            return (jnp.tanh(h * w + x[:, None] / count), count + 1), count
+
+        (h, _), counts = so.scan(step, (h, 1.0), x.swapaxes(0, 1), implementation=implementation)
+        return h.sum() * counts.sum()
+
+    args = normal(0, 1, 3, 12), normal(1, 4, 3, 12), normal(2, 4, 5, 12)
+    expected = on_one_device(step_of(functools.partial(loss, implementation="xla")), *args)
+    with mesh_of(style):
+        compiled, sharded = sharded_step(style, loss, *args)
+        assert_close(compiled(*sharded), expected, 1e-5)
+
+
+def test_a_scans_matrix_may_be_sharded():
+    def loss(w, h, **options):
+        def step(h, _):
+            a, b, c = jnp.split(jnp.dot(h, w, **options), 3, -1)
+            return jnp.tanh(a * b + c), None
+
+        return so.scan(step, h, length=3)[0].sum()
+
+    w, h = normal(0, 8, 24, scale=0.3), normal(1, 4, 8)
+    expected = on_one_device(step_of(loss), w, h)
+    with mesh_of("explicit", (2, 2), ("data", "model")):
+        args = jax.device_put((w, h), (jax.P(None, "model"), jax.P("data")))
+        sharded = functools.partial(loss, out_sharding=jax.P("data"))
+        assert_close(jax.jit(step_of(sharded))(*args), expected, 1e-5)

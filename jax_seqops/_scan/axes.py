@@ -100,6 +100,10 @@ class Grid:
     heads: list[Factor]
     units: list[Factor]
 
+    def is_led_by_rows(self, axis: Axes) -> bool:
+        """Only such an axis can be sharded."""
+        return bool(self.rows) and leaves(axis)[:1] == self.rows[:1]
+
 
 class Inference:
     """Finds the axes of every value in a loop, and the grid."""

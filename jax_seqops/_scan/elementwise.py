@@ -138,6 +138,8 @@ def _apply(eqn: Eqn, *operands: Value) -> list[Value]:
     if name in _PART_BY_PART:
         parts = ([x[i] if isinstance(x, Complex) else x for x in operands] for i in range(2))
         return [Complex(*(_of_reals(eqn, part) for part in parts))]
+    if name == "integer_pow" and 0 < eqn.params["y"] <= 8:
+        return [functools.reduce(_times, operands * eqn.params["y"])]
     if name not in _OF_COMPLEX:
         raise Unfusable("has no kernel for complex numbers", eqn)
     return [_OF_COMPLEX[name](*operands)]

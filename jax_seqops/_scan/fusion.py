@@ -59,8 +59,12 @@ class Fusion:
         loop = self.loop
         for var in (*loop.step.carry, *loop.constants, *loop.inputs):
             for axis, spec in zip(self._axes[var], var.aval.sharding.spec, strict=True):
-                if spec and axes.leaves([axis])[:1] != self.grid.rows[:1]:
+                if spec and not (self.grid.is_led_by_rows([axis]) and self._rows_divide(var, spec)):
                     raise Unfusable(f"a {var.aval.str_short()} is sharded, and not by its rows")
+
+    def _rows_divide(self, var: Any, spec: Any) -> bool:
+        devices = math.prod(var.aval.sharding.mesh.shape[name] for name in jax.tree.leaves(spec))
+        return self.grid.rows[0].size % devices == 0
 
     def _check_size(self) -> None:
         step, grid, cell = self.loop.step, self.grid, self.cell
@@ -95,7 +99,10 @@ class Fusion:
         def stacked(variables: Sequence[Any], values: Sequence[Any]) -> jax.Array | None:
             pairs = zip(variables, values, strict=True)
             arrays = [arrange.to_kernel(x, self._axes[var], grid)[:, 0] for var, x in pairs]
-            return jnp.concatenate([x.astype(jnp.float32) for x in arrays], 2) if arrays else None
+            if not arrays:
+                return None
+            like = jax.typeof(max(arrays, key=lambda x: bool(graph.mesh_axes(x))))
+            return jnp.concatenate([graph.typed_as(x.astype(jnp.float32), like) for x in arrays], 2)
 
         def matrix(blocks: list[lanes.Block]) -> jax.Array:
             arrays = outside.compute([block.product.matrix for block in blocks])
@@ -118,26 +125,18 @@ class Fusion:
         )
 
         def restored(var: Any, array: jax.Array) -> jax.Array:
-            return arrange.from_kernel(array, self._axes[var], grid, var.aval.dtype)
+            return arrange.from_kernel(array, self._axes[var], grid, var.aval)
 
         for i, var in enumerate(loop.outputs):
-            outside.values[var] = _typed_as(restored(var, found[f"output{i}"]), var.aval, 1)
+            outside.values[var] = restored(var, found[f"output{i}"])
         ys = [
             y if step.reads(var) >= Reads.INPUTS else jax.lax.broadcast(y, (steps,))
             for var, y in zip(step.ys, outside.compute(step.ys), strict=True)
         ]
         parts = jax.lax.split(found["state"][:, None], self._carry_floats, 3)
         states = zip(step.carry, parts, strict=True)
-        last = given | {var: _typed_as(restored(var, x)[0], var.aval, 0) for var, x in states}
+        last = given | {var: restored(var, x)[0] for var, x in states}
         return list(last.values()), ys
-
-
-def _typed_as(x: jax.Array, aval: Any, leading: int) -> jax.Array:
-    """With the sharding that the step's equations were traced for."""
-    spec = jax.P(*[None] * leading, *aval.sharding.spec)
-    if not any(spec) and not any(jax.typeof(x).sharding.spec):
-        return x
-    return jax.reshard(x, jax.NamedSharding(aval.sharding.mesh, spec))
 
 
 def summary(fusion: Fusion) -> str:

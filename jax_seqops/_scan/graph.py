@@ -5,6 +5,7 @@ import pathlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
@@ -53,6 +54,19 @@ def variables(atoms: Iterable[Atom]) -> list[Atom]:
 def identity(atom: Atom) -> Any:
     """A hashable value that equal atoms share."""
     return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal(atom) else atom
+
+
+def mesh_axes(x: jax.Array) -> Any:
+    """Those of an explicit mesh over which the first sharded axis of `x` is cut, or `None`."""
+    return next(filter(None, jax.typeof(x).sharding.spec), None)
+
+
+def typed_as(x: jax.Array, aval: Any, leading: int = 0) -> jax.Array:
+    """With the sharding that the step's equations were traced for."""
+    spec = jax.P(*[None] * leading, *aval.sharding.spec)
+    if not any(spec) and not mesh_axes(x):
+        return x
+    return jax.reshard(x, jax.NamedSharding(aval.sharding.mesh, spec))
 
 
 def free_axes(product: Eqn, side: int) -> list[int]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_seqops._scan import graph
+from jax_seqops._scan import graph, indexing
 from jax_seqops._scan.graph import Atom, Eqn, Unfusable
 
 MOST_PIECES = 8
@@ -50,12 +50,17 @@ class Step(graph.Graph):
             # Other kinds of key give other numbers under `vmap`.
             if dtype is None or (str(dtype).startswith("key") and str(dtype) != "key<fry>"):
                 raise Unfusable(f"works on a {atom.aval.str_short()}", eqn)
-        in_loop = eqn.primitive.name == "dot_general" and self.reads(*eqn.invars) == Reads.CARRY
-        if in_loop and (results := self._product_in_parts(eqn) or self._product_as_sum(eqn)):
+        if self.reads(*eqn.invars) == Reads.CARRY and (results := self._rewritten(eqn)):
             return results
         results = super().add(eqn)
         self._reads.update(dict.fromkeys(results, self.reads(*eqn.invars)))
         return results
+
+    def _rewritten(self, eqn: Eqn) -> list[Atom] | None:
+        if eqn.primitive.name == "dot_general":
+            return self._product_in_parts(eqn) or self._product_as_sum(eqn)
+        function = indexing.as_slices(self, eqn)
+        return self._add_traced(function, eqn.invars, eqn) if function else None
 
     def _add_traced(self, function: Any, arguments: Sequence[Atom], replaced: Eqn) -> list[Atom]:
         """Adds the equations of `function(*arguments)`, under the line of the one they replace."""
