@@ -52,7 +52,8 @@ def test_small_and_large_sizes(name, format, batch, units):
 
 @pytest.mark.parametrize("card", ["a100", "l4", "rtx5090"])
 def test_the_code_and_limits_of_other_cards(card):
-    with override(as_card=card):
+    """The L4's plan leaves lanes over in a warp, which the delays let fall behind the others."""
+    with override(as_card=card, delays=True):
         check_cell("cuda", "bfloat16", "norm_lstm", 4, 9, 264)
 
 

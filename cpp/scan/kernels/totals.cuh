@@ -49,7 +49,7 @@ class Totals {
         coords_(coords),
         mailboxes_(mailboxes + blockIdx.x / kPlan.blocks * (2 * kPlan.tiles * kTotals.bytes)),
         row_(ptx::kept(2 * coords.tile * kTotals.bytes +
-                       coords.row * kTotals.packets * kVectorBytes)),
+                       row_to_read(coords) * kTotals.packets * kVectorBytes)),
         own_(ptx::kept((group.rank * kTotals.runs + coords.unit / kRunUnits) * kVectorBytes)) {}
 
   // Takes the sums of the thread's own units.
@@ -114,6 +114,13 @@ class Totals {
   }
 
  private:
+  // In a grid, a row waits only for the warps that post to it, and may leave any other reader two
+  // rounds behind, to poll for ever. So lanes that are left over read a row of their own warp's.
+  __device__ static int row_to_read(const rnn::ThreadCoords<Group>& coords) {
+    const int first = __shfl_sync(ptx::kAllLanes, coords.row, 0);
+    return coords.taken ? coords.row : first;
+  }
+
   template <int kCount, int kLanes>
   __device__ static void add_lanes(float (&values)[4]) {
 #pragma unroll
