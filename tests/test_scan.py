@@ -454,3 +454,20 @@ def test_equal_steps_compile_once_and_others_do_not_share():
         return eqn.params["call"]
 
     assert run(0.5) == run(0.5) != run(0.50000006)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_gradients_of_shared_values_are_summed_in_float32(generated, dtype):
+    """The large terms cancel, and a 16-bit sum would lose the small one among them."""
+    init = np.repeat([[1024], [-1024]], 100, 0).repeat(8, 1).astype(dtype)
+    init[0], init[-1] = 0.125, 0
+
+    def step(gain, h, gate):
+        return h * gain * gate, None
+
+    def total(gain, gates):
+        h, _ = so.scan(functools.partial(step, gain), init, gates, implementation=generated)
+        return h.astype(np.float32).sum()
+
+    found = jax.grad(total, (0, 1))(np.ones((1, 1), dtype), np.ones((2, 1, 1), dtype))
+    assert_equal(found, (np.full((1, 1), 2.0), np.full((2, 1, 1), 1.0)))

@@ -50,7 +50,8 @@ def _gather(x: jax.Array, given: list[Factor], groups: _Groups, grid: Grid) -> j
     present = [at for at, (_, i) in enumerate(pairs) if i is not None]
     if len(present) < len(pairs):
         x = jnp.expand_dims(x, [at for at in range(len(pairs)) if at not in present])
-        x = jnp.broadcast_to(x, [f.size for f, _ in pairs])
+        # The gradient of a broadcast is a sum, which XLA takes in the dtype that it finds.
+        x = jnp.broadcast_to(x.astype(jnp.float32), [f.size for f, _ in pairs]).astype(x.dtype)
     return _reshape(x, [[f for f, _ in group] for group in groups], grid)
 
 
