@@ -220,7 +220,7 @@ class RandomStep:
             if count is not None:
                 count += 1
                 latest = jnp.where(count % 3 == 0, -latest, latest)
-            states = [s / 2 + jnp.tanh(latest + s * i) / 2 for i, s in enumerate(states)]
+            states = [s / 2 + jnp.tanh(latest + s * i / 2) / 2 for i, s in enumerate(states)]
             read = None if self.readout is None else states[0] @ w[self.readout]
             return (states, z, count), (states[-1], read)
 
