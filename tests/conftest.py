@@ -17,7 +17,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-from jax_seqops._core import overrides  # noqa: E402
+from jax_seqops._core import extension, overrides  # noqa: E402
 
 
 def has_gpu():
@@ -86,6 +86,12 @@ def other_frameworks_settings():
         jax.default_matmul_precision("highest"),
     ):
         yield
+
+
+@pytest.fixture
+def hopper():
+    if extension.local_capabilities() != {"9.0"}:
+        pytest.skip("needs a Hopper card")
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from jax import lax
 from support import FORMATS, check_against_float64, normal, widen
 
 import jax_seqops as so
+from jax_seqops._core import extension
+from jax_seqops._core.overrides import override
 
 CELLS = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "benchmarks/cells.py"))["CELLS"]
 
@@ -112,6 +114,7 @@ class RandomStep:
             "norms", 0, 0, 1, 2
         )
         kinds = [] if layout == "no units" else kinds
+        self.exchanges = tuple(kinds)
         sizes = (2, 8, 16, 32, *[64, 128, 200, 384] * large)
         self.units = draw.around("units", *sizes[2 * ("norm" in kinds) :])
         self.batch = draw.around("batch", 4, 8, *[32, 150] * (large and self.units < 150))
@@ -127,6 +130,12 @@ class RandomStep:
         kinds += ["unary", "binary", "mask", "scale", "custom"][: draw.one("others", 2, 3, 4, 5)]
         self.stages = [getattr(self, kind)() for kind in self.rng.permutation(kinds)]
         self.readout = self.weight(self.shape[-1], 3) if len(self.shape) > 1 else None
+
+    def scope(self, draw):
+        """The planner would not pick the wide kernel."""
+        on_hopper = not draw.made.get("card") and extension.local_capabilities() == {"9.0"}
+        fits = self.exchanges == ("product",) and self.units % 8 == 0
+        return "wide" if on_hopper and fits and draw.made["format"] != "highest" else ""
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -242,4 +251,5 @@ def check_random_step(draw, implementation, large):
     # In a random step, one array's gradient can be a sum that nearly cancels, or can underflow. So
     # only true float32 holds each array to the tolerance, and the others all gradients as one.
     view = (lambda d: d) if format == "highest" else _as_one_vector
-    check_scan(implementation, format, step.problem(), step.mapped, view, reverse=reverse)
+    with override(rnn_scope=step.scope(draw)):
+        check_scan(implementation, format, step.problem(), step.mapped, view, reverse=reverse)

@@ -60,9 +60,8 @@ def recurrent(draw, implementation, large):
     if cell == "lstm":
         init["proj_size"] = draw.one("projection", 0, 0, 0, hidden // 2 + 4)
     call = {"reverse": not both and draw.one("reverse", False, True)}
-    scope = draw.one(
-        "scope", "", "", *["streamed"] * (hidden > 4), *["grid", "cluster"] * (16 < hidden < 300)
-    )
+    scopes = ["compact", "block"] * (hidden <= 64) + ["streamed"] * (hidden > 4)
+    scope = draw.one("scope", "", "", *scopes, *["grid", "cluster"] * (16 < hidden < 300))
     if scope == "cluster" and draw.made.get("card") not in (None, "", "b200"):
         scope = ""  # that card has no clusters, or too small ones
     inputs = hidden if init["skip_input"] else draw.around("inputs", 8, 32)
@@ -71,7 +70,8 @@ def recurrent(draw, implementation, large):
     on_hopper = not draw.made.get("card") and extension.local_capabilities() == {"9.0"}
     if on_hopper and hidden > 4 and format != "highest" and draw.one("wide", False, False, True):
         scope = "wide"
-    with override(rnn_scope=scope):
+    count = draw.one("units per thread", 1, 2, 4) if scope == "compact" and hidden > 2 else 0
+    with override(rnn_scope=scope, rnn_units_per_thread=count):
         check_layer(
             implementation,
             format,

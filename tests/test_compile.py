@@ -50,7 +50,13 @@ def every_kind(card):
         beam_search(),
         dropout(),
     ]
-    return sorted(set().union(*(kernels_of(*problem, card=card) for problem in problems)))
+    found = [kernels_of(*problem, card=card) for problem in problems]
+    # It picks these only when told to.
+    for problem in (recurrent("lstm", 16, 64), generated("two_products", 16, 32)):
+        found.append(kernels_of(*problem, card=card, rnn_scope="compact"))
+    if card == "h100":
+        found.append(kernels_of(*generated("leaky", 256, 2048), card=card, rnn_scope="wide"))
+    return sorted(set().union(*found))
 
 
 def test_the_problems_reach_every_kernel_and_scope():
@@ -64,7 +70,7 @@ def test_the_problems_reach_every_kernel_and_scope():
         for *_, text in kernels
         for found in re.findall(r"(?s)kBackward = (.).*Scope.(.)", text)
     }
-    assert len(passes) == 6
+    assert len(passes) == 8
 
 
 def wide_registers(definitions):
@@ -94,6 +100,7 @@ def test_every_kind_of_kernel_compiles(card, major):
             "persistent_scan": 128,
             "streamed_recurrence": 168,
             "wide_recurrence": wide_registers(definitions),
+            "wide_scan": wide_registers(definitions),
             "toeplitz_gradients": 128,
         }
         if CARDS[card].endswith("a") and (

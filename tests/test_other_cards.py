@@ -24,6 +24,7 @@ def card(request):
 @pytest.mark.parametrize(
     "scope, format, cell, batch, hidden",
     [
+        ("compact", "bfloat16", "lstm", 701, 72),
         ("block", "float16", "gru", 701, 24),
         ("", "bfloat16", "lstm", 20, 256),
         ("grid", "bfloat16", "lstm", 301, 248),

@@ -28,6 +28,16 @@ CROWDED = [
     ("grid", 3, "lstm", 151, 376),
 ]
 CROWDED_STEPS = 13
+# Format, cell, B, T and H. A large batch gives each block several tiles, of both directions.
+COMPACT = [
+    ("bfloat16", "lstm", 3, 11, 40),
+    ("bfloat16", "lstm", 601, 6, 128),
+    ("float16", "gru", 1301, 9, 100),
+    ("float32", "gru", 11, 8, 56),
+    ("float32", "relu", 9001, 3, 4),
+    ("highest", "lstm", 301, 5, 24),
+    ("float16", "rnn", 5, 13, 168),
+]
 # The wide kernel's ways to divide a step: format, cell, B, H, turns, GEMM warpgroups and splits.
 WIDE = [
     ("bfloat16", "lstm", 5, 200, 1, 1, 1),
@@ -50,10 +60,14 @@ def test_every_scope(scope, cell, format):
         assert_close(infer(), outputs, FORMATS[format][2])
 
 
-@pytest.fixture
-def hopper():
-    if extension.local_capabilities() != {"9.0"}:
-        pytest.skip("needs a Hopper card")
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("case", COMPACT, ids=str)
+def test_the_compact_kernel(case, count):
+    format, cell, batch, steps, hidden = case
+    with override(rnn_scope="compact", rnn_units_per_thread=count, delays=cell == "gru"):
+        _, infer = check_layer("cuda", format, cell, batch, steps, hidden, bidirectional=True)
+        assert_equal(infer(), infer())
 
 
 @pytest.mark.gpu
@@ -186,7 +200,7 @@ def test_random_delays_bring_out_no_race(scope, tiles, cell, batch, hidden):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scope", ["block", "cluster", "grid", "streamed", "wide"])
+@pytest.mark.parametrize("scope", ["compact", "block", "cluster", "grid", "streamed", "wide"])
 def test_instances_with_their_own_weights(request, scope):
     precision, tolerance = "highest", 3e-5
     if scope == "wide":  # which has no exact GEMM
@@ -246,7 +260,8 @@ def test_plans_cover_the_problem_within_the_device(card):
             )
             assert found["groups_per_layer"] * found["tiles"] * found["rows"] >= batch
             assert found["shared_bytes"] <= 1024 * shared_kilobytes
-            assert found["all_blocks"] * found["groups_at_once"] <= multiprocessors
+            resident = found.get("resident_blocks") or 1
+            assert found["all_blocks"] * found["groups_at_once"] <= resident * multiprocessors
         elif card in ("h100", "a100"):
             assert hidden > (384 if batch == 300 else 512)
 

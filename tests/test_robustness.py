@@ -48,7 +48,7 @@ def test_wild_traced_lengths_spoil_only_their_rows(primitives, name):
 @pytest.fixture(scope="module")
 def model():
     """A step of gradient descent through every kind of kernel, and its first weights."""
-    scopes = ["block", "cluster", "grid", "streamed"]
+    scopes = ["compact", "block", "cluster", "grid", "streamed"]
     scopes += ["wide"] * (extension.local_capabilities() == {"9.0"})
     params = {scope: weights("lstm", 64, 64, seed) for seed, scope in enumerate(scopes)}
     shapes = {"few": (5, 1, 64), "dense": (3, 64, 64), "short": (3, 1, 64), "long": (15, 1, 64)}

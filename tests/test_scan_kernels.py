@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scan_cases import CELLS, arrays, check_cell
+from scan_cases import CELLS, arrays, check_cell, check_scan
 from support import assert_equal
 
 import jax_seqops as so
@@ -27,10 +27,45 @@ def test_exchanges_in_every_scope(name, format, units, scope, tiles):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-@pytest.mark.parametrize("name", ["leaky", "min_gru"])
-def test_units_per_thread(name, count):
-    with override(rnn_units_per_thread=count):
-        check_cell("cuda", "bfloat16", name, 5, 3, 36)
+@pytest.mark.parametrize(
+    "name, scope, batch",
+    [
+        ("leaky", "block", 3),
+        ("two_products", "compact", 3),
+        ("policy_gru", "compact", 3001),
+        ("min_gru", "", 3),
+    ],
+)
+def test_units_per_thread(name, scope, batch, count):
+    with override(rnn_scope=scope, rnn_units_per_thread=count):
+        check_cell("cuda", "bfloat16", name, 7, batch, 36)
+
+
+@pytest.mark.parametrize(
+    "name, format, batch, units, turns, reverse",
+    [
+        ("policy_gru", "bfloat16", 5, 200, 1, False),
+        ("policy_gru", "float16", 150, 520, 2, True),
+        ("leaky", "float32", 1301, 136, 2, False),
+    ],
+)
+def test_the_wide_kernel(hopper, name, format, batch, units, turns, reverse):
+    with override(rnn_scope="wide", rnn_tiles=turns, delays=reverse):
+        check_cell("cuda", format, name, 5, batch, units, reverse=reverse)
+
+
+@pytest.mark.parametrize("scope, units", [("compact", 40), ("wide", 192)])
+def test_each_head_meets_its_own_weights(request, scope, units):
+    def step(w, h, x):
+        h = jnp.tanh(x + jnp.einsum("bnd,ndk->bnk", h, w))
+        return h, h
+
+    if scope == "wide":
+        request.getfixturevalue("hopper")
+    array, state = arrays(jnp.float16), (70, 4, units)
+    problem = array(4, units, units, scale=units**-0.5), array(*state), array(5, *state), step
+    with override(rnn_scope=scope, delays=True):
+        check_scan("cuda", "float16", problem, reverse=True)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +92,10 @@ def test_the_code_and_limits_of_other_cards(card):
         check_cell("cuda", "bfloat16", "norm_lstm", 4, 9, 264)
 
 
-@pytest.mark.parametrize("scope", ["block", "cluster", "grid"])
+@pytest.mark.parametrize("scope", ["compact", "block", "cluster", "grid"])
 def test_every_run_gives_the_same_bits_and_a_nan_stays_in_its_row(scope):
-    weights, init, xs, step = CELLS["norm_lstm"](arrays(jnp.bfloat16), 60, 9, 100)
+    name = "two_products" if scope == "compact" else "norm_lstm"
+    weights, init, xs, step = CELLS[name](arrays(jnp.bfloat16), 60, 9, 100)
 
     weights = jax.device_put(weights)
 

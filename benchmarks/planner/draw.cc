@@ -19,7 +19,7 @@ Shape random_shape(std::mt19937& random) {
           1,
           one_of({1, 3, 8, 16, 24, 32, 48, 64, 100, 128, 256, 512, 1024, 4096}),
           one_of({1, 1, 2}),
-          one_of({32, 64, 96, 128, 200, 256, 320, 384, 512, 656, 768, 1024, 1280, 1536, 2048})};
+          one_of({16, 40, 64, 96, 128, 200, 256, 320, 384, 512, 656, 768, 1024, 1280, 1536, 2048})};
 }
 
 // The best few of each scope by their estimates, and a few more that are not far behind.

@@ -34,6 +34,7 @@ nb::dict describe_plan(const std::string& card, const std::string& cell, int for
   } else {
     described["blocks"] = plan.blocks, described["units"] = plan.units;
     described["tiles"] = plan.tiles, described["rows"] = plan.rows;
+    described["resident_blocks"] = plan.resident_blocks;
     described["passes"] = plan.passes, described["shared_slots"] = plan.shared_slots();
     described["groups_per_layer"] = plan.groups_per_layer, described["all_blocks"] = plan.blocks;
   }

@@ -21,16 +21,6 @@ void require_aligned_units(const Problem& p, int units_per_thread, const Stream&
   stream.require_aligned(kVectorBytes, {p.workspace});
 }
 
-// The struct `Config`, but for the lines that describe the plan.
-std::string config_with(const std::string& plan, const std::string& cell, const Problem& p) {
-  return "struct Config {\n  using Math = " + std::string(math_of(p)) +
-         ";\n  using Cell = " + cell + ";\n" +
-         constants({{"int kUnits", p.units},
-                    {"int kDirections", p.directions},
-                    {"bool kBackward", p.backward}}) +
-         plan + "};\n";
-}
-
 // What `specialised` tells the compiler of a built-in cell's problem.
 std::string options_of(const Problem& p) {
   return constants({{"bool kPadsUnits", p.padding_units > 0},
@@ -54,29 +44,22 @@ void clear_bias_gradient(const Problem& p, Stream& stream) {
 }
 
 void run_wide(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
-  const WidePlan& wide = plan.wide;
   require_aligned_units(p, kUnitsPerThread, stream);
-  stream.require_aligned(4 * element_bytes(p.format), {p.weights});
-  const std::string own = "  static constexpr rnn::WidePlan kPlan{" + members(wide, 0) + "};\n";
   const Kernel kernel{"rnn/kernels/wide.cuh", "rnn::wide_recurrence<Config>",
-                      config_with(options_of(p) + own, cell.type, p)};
-  const int k_bytes = p.units * (p.backward ? p.gates : 1) * element_bytes(p.format);
-  const bool pads_k = k_bytes < wide.splits * wide.stages * kLineBytes;
+                      config_for(cell.type, p, plan, options_of(p))};
   clear_bias_gradient(p, stream);
-  for (int first = 0; first < p.layers(); first += plan.groups_at_once) {
-    const int layers = std::min(plan.groups_at_once, p.layers() - first);
-    // The counters start at zero, and so does the padding of K.
-    stream.fill(p.workspace, 0, layers * (wide.counters_bytes() + pads_k * 2 * wide.copy_bytes()));
-    stream.launch(kernel,
-                  {layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
-                  WideArguments{p, first, layers});
-  }
+  in_wide_waves(p, plan, stream, [&](const Grid& grid, const WideArguments& arguments) {
+    stream.launch(kernel, grid, arguments);
+  });
 }
 
 void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
   require_aligned_units(p, plan.units_per_thread, stream);
-  const Kernel kernel{"rnn/kernels/persistent.cuh", "rnn::persistent_recurrence<Config>",
-                      persistent_config(cell.type, p, plan, options_of(p))};
+  const bool compact = plan.scope == Scope::kCompact;
+  const Kernel kernel{
+      compact ? "rnn/kernels/compact.cuh" : "rnn/kernels/persistent.cuh",
+      compact ? "rnn::compact_recurrence<Config>" : "rnn::persistent_recurrence<Config>",
+      config_for(cell.type, p, plan, options_of(p))};
   pack_weights_for(p, plan, stream);
   in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
     stream.launch(kernel, grid, arguments);
@@ -127,19 +110,29 @@ const Schedule& schedule_for(const Problem& p, const Device& device, const Overr
 
 }  // namespace
 
-std::string persistent_config(const std::string& cell, const Problem& p, const KernelPlan& plan,
-                              const std::string& more) {
-  return config_with(more + "  static constexpr rnn::KernelPlan kPlan{" +
-                         enumerator("rnn::Scope", plan.scope) + ", " + members(plan, 1) + "};\n",
-                     cell, p);
+std::string config_for(const std::string& cell, const Problem& p, const Plan& plan,
+                       const std::string& more) {
+  const std::string plan_text = plan.scope == Scope::kWide
+                                    ? "WidePlan kPlan{" + members(plan.wide, 0)
+                                    : "KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope) +
+                                          ", " + members<KernelPlan>(plan, 1);
+  return "struct Config {\n  using Math = " + std::string(math_of(p)) +
+         ";\n  using Cell = " + cell + ";\n" +
+         constants({{"int kUnits", p.units},
+                    {"int kDirections", p.directions},
+                    {"bool kBackward", p.backward}}) +
+         more + "  static constexpr rnn::" + plan_text + "};\n};\n";
 }
 
 void pack_weights_for(const Problem& p, const Plan& plan, Stream& stream) {
   stream.require_aligned(kVectorBytes, {p.workspace});
   const int64_t vectors = plan.weight_bytes / kVectorBytes;
-  stream.launch(
-      {"rnn/kernels/pack_weights.cuh", instantiation("rnn::pack_weights", math_of(p), p.gates)},
-      {ceil_div(vectors, kPackingThreads), kPackingThreads}, PackingArguments{p, plan, vectors});
+  const bool compact = plan.scope == Scope::kCompact;
+  const char* header = compact ? "rnn/kernels/compact_gemm.cuh" : "rnn/kernels/pack_weights.cuh";
+  const char* name = compact ? "rnn::pack_compact_weights" : "rnn::pack_weights";
+  stream.launch({header, instantiation(name, math_of(p), p.gates)},
+                {ceil_div(vectors, kPackingThreads), kPackingThreads},
+                PackingArguments{p, plan, vectors});
 }
 
 Problem some_instances(Problem p, int first, int count) {

@@ -20,11 +20,11 @@ void run_layers(const Cell& cell, const Problem& problem, const Overrides& overr
 
 void run_plan(const Cell& cell, const Problem& problem, const Plan& plan, Stream& stream);
 
-// The parts of a persistent launch, which generated cells use too.
+// The parts of a launch, which generated cells use too.
 
 // The struct `Config`, which tells the kernel all that it is compiled for.
-std::string persistent_config(const std::string& cell, const Problem& problem,
-                              const KernelPlan& plan, const std::string& more);
+std::string config_for(const std::string& cell, const Problem& problem, const Plan& plan,
+                       const std::string& more);
 
 void pack_weights_for(const Problem& problem, const Plan& plan, Stream& stream);
 
@@ -32,19 +32,41 @@ void pack_weights_for(const Problem& problem, const Plan& plan, Stream& stream);
 Problem some_instances(Problem problem, int first, int count);
 
 // Calls `launch(grid, arguments)`. A cooperative launch must fit at once, so a grid runs in waves.
+// The compact kernel's blocks take the waves in turn themselves.
 template <class Launch>
 void in_waves(const Problem& p, const Plan& plan, Stream& stream, Launch launch) {
+  const int groups = grid_size(int64_t(plan.groups_per_layer) * p.layers());
+  if (plan.scope == Scope::kCompact) {
+    return launch(Grid{std::min(groups, plan.groups_at_once), plan.tile_threads, plan.shared_bytes},
+                  PersistentArguments{p, nullptr, plan.groups_per_layer});
+  }
   Grid grid{.threads = block_threads(stream.device().architecture()),
             .shared_bytes = plan.shared_bytes,
             .cooperative = plan.scope == Scope::kGrid,
             .cluster = plan.scope == Scope::kCluster ? plan.blocks : 1};
-  const int groups = grid_size(int64_t(plan.groups_per_layer) * p.layers());
   const int wave = grid.cooperative ? plan.groups_at_once : groups;
   char* mailboxes = p.workspace + plan.weight_bytes;
   for (int first = 0; first < groups; first += wave) {
     stream.fill(mailboxes, 0, plan.workspace_bytes - plan.weight_bytes);
     grid.blocks = int64_t(std::min(wave, groups - first)) * plan.blocks;
     launch(grid, PersistentArguments{p, mailboxes, plan.groups_per_layer, first});
+  }
+}
+
+// The same for the wide kernel, whose waves are of whole layers.
+template <class Launch>
+void in_wide_waves(const Problem& p, const Plan& plan, Stream& stream, Launch launch) {
+  const WidePlan& wide = plan.wide;
+  stream.require_aligned(4 * element_bytes(p.format), {p.weights});
+  stream.require_aligned(kVectorBytes, {p.workspace});
+  const int k_bytes = p.units * (p.backward ? p.gates : 1) * element_bytes(p.format);
+  const bool pads_k = k_bytes < wide.splits * wide.stages * kLineBytes;
+  for (int first = 0; first < p.layers(); first += plan.groups_at_once) {
+    const int layers = std::min(plan.groups_at_once, p.layers() - first);
+    // The counters start at zero, and so does the padding of K.
+    stream.fill(p.workspace, 0, layers * (wide.counters_bytes() + pads_k * 2 * wide.copy_bytes()));
+    launch(Grid{layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
+           WideArguments{p, first, layers});
   }
 }
 

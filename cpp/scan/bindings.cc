@@ -11,15 +11,14 @@ using namespace nb::literals;
 namespace seqops::scan {
 namespace {
 
-// A plan for one row serves any batch, in waves. An empty `card` stands for the first device.
+// An empty `card` stands for the first device.
 bool fits(const std::string& card, int units, int element_bytes, bool backward, int gates,
           int products, int totals, int loads, int registers) {
   const Format format = element_bytes == 2 ? Format::kBfloat16 : Format::kTensorFloat32;
   const rnn::Shape shape{gates, gates, format, backward, 1, 1, 1, units};
   return products + totals == 0 ||
-         choose_plan(shape, {products, totals, loads, registers},
-                     card.empty() ? first_device_without_clusters() : card_named(card),
-                     rnn::full_workspace_bytes(shape), {});
+         fits_on_chip(shape, {products, totals, loads, registers},
+                      card.empty() ? first_device_without_clusters() : card_named(card));
 }
 
 }  // namespace

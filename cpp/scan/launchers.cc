@@ -74,24 +74,45 @@ const Schedule& schedule_for(const Problem& p, const Device& device,
   });
 }
 
-void run_persistent(const Problem& p, const rnn::Overrides& overrides, Stream& stream) {
-  const auto& [at_once, plan] = schedule_for(p, stream.device(), overrides);
+void launch_persistent(const Problem& p, const Plan& plan, const std::string& source,
+                       Stream& stream) {
+  const bool compact = plan.scope == rnn::Scope::kCompact;
+  const Kernel kernel{"scan/kernels/persistent.cuh",
+                      compact ? "scan::compact_scan<Config>" : "scan::persistent_scan<Config>",
+                      source};
   require_aligned_units(p, plan.units_per_thread, stream);
-  const std::string config = rnn::persistent_config(
-      "scan::Cell", p.layers, plan,
-      constants({{"int kLoadedArrays", p.loaded_arrays}, {"int kTotalsStart", plan.totals_start}}));
-  const Kernel kernel{"scan/kernels/persistent.cuh", "scan::persistent_scan<Config>",
-                      std::string(p.source) + config};
+  char* mailboxes = p.layers.workspace + plan.totals_mailboxes_start;
+  if (p.needs.products) rnn::pack_weights_for(p.layers, plan, stream);
+  rnn::in_waves(p.layers, plan, stream,
+                [&](const Grid& grid, const rnn::PersistentArguments& wave) {
+                  stream.launch(kernel, grid, PersistentArguments{wave, p.arrays, mailboxes});
+                });
+}
+
+// The plan may be for only some of the rows.
+void launch_wide(const Problem& p, const Plan& plan, const std::string& source, Stream& stream) {
+  const Kernel kernel{"scan/kernels/wide.cuh", "scan::wide_scan<Config>", source};
+  require_aligned_units(p, rnn::kUnitsPerThread, stream);
+  for (int64_t first = 0; first < p.layers.rows; first += plan.wide.all_rows()) {
+    rnn::in_wide_waves(p.layers, plan, stream,
+                       [&](const Grid& grid, const rnn::WideArguments& wave) {
+                         stream.launch(kernel, grid, WideArguments{wave, p.arrays, int(first)});
+                       });
+  }
+}
+
+void run_with_exchanges(const Problem& p, const rnn::Overrides& overrides, Stream& stream) {
+  const auto& [at_once, plan] = schedule_for(p, stream.device(), overrides);
+  const std::string more =
+      constants({{"int kLoadedArrays", p.loaded_arrays}, {"int kTotalsStart", plan.totals_start}});
+  const std::string source =
+      std::string(p.source) + rnn::config_for("scan::Cell", p.layers, plan, more);
+  Problem some = p;
   for (int first = 0; first < p.layers.instances; first += at_once) {
-    const int count = std::min(at_once, p.layers.instances - first);
-    const rnn::Problem some = rnn::some_instances(p.layers, first, count);
-    PersistentArguments arguments{{}, p.arrays, some.workspace + plan.totals_mailboxes_start};
-    arguments.arrays.first_row = int64_t(first) * some.rows;
-    if (p.needs.products) rnn::pack_weights_for(some, plan, stream);
-    rnn::in_waves(some, plan, stream, [&](const Grid& grid, const rnn::PersistentArguments& wave) {
-      arguments.layers = wave;
-      stream.launch(kernel, grid, arguments);
-    });
+    some.layers =
+        rnn::some_instances(p.layers, first, std::min(at_once, p.layers.instances - first));
+    some.arrays.first_row = int64_t(first) * p.layers.rows;
+    (plan.scope == rnn::Scope::kWide ? launch_wide : launch_persistent)(some, plan, source, stream);
   }
 }
 
@@ -102,7 +123,7 @@ void run_cell(const Problem& p, const rnn::Overrides& overrides, Stream& stream)
   if (p.arrays.steps < p.arrays.chunks ||
       int64_t(p.arrays.steps) * (p.needs.products + p.needs.totals + 1) > 1 << 30)
     throw std::runtime_error("a fused scan needs at least one step, and at most 2^30 exchanges");
-  (p.needs.products || p.needs.totals ? run_persistent : run_elementwise)(p, overrides, stream);
+  (p.needs.products || p.needs.totals ? run_with_exchanges : run_elementwise)(p, overrides, stream);
 }
 
 }  // namespace seqops::scan

@@ -1,4 +1,4 @@
-// Chooses among the recurrent planner's persistent plans for a generated cell. Needs no GPU.
+// Chooses among the recurrent planner's plans for a generated cell. Needs no GPU.
 #pragma once
 
 #include <optional>
@@ -27,9 +27,12 @@ struct Plan : rnn::Plan {
   int64_t totals_mailboxes_start;
 };
 
-// The fastest by its estimate, unless the matrices fit nowhere on the chip.
+// The fastest by its estimate, if there is any.
 std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
                                 const Device& device, int64_t workspace_bytes,
                                 const rnn::Overrides& overrides);
+
+// Whether the persistent kernel has a plan. It then has one for any batch, in waves.
+bool fits_on_chip(const rnn::Shape& shape, const CellNeeds& needs, const Device& device);
 
 }  // namespace seqops::scan

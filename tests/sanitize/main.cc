@@ -11,6 +11,7 @@ int main(int count, char** arguments) {
       {"gemms", rnn::persistent_gemms},
       {"backward-cells", rnn::backward_cells},
       {"forward-cells", rnn::forward_cells},
+      {"compact", rnn::compact_layers},
       {"streamed", rnn::streamed_layers},
       {"wide", rnn::wide_layers},
       {"generated", scan::generated_cells},

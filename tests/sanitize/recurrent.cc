@@ -23,7 +23,7 @@ struct Layer {
 
 void run(const Layer& layer, const Plan& plan, Stream& stream) {
   const bool lstm = layer.cell == "lstm", gru = layer.cell == "gru";
-  Problem p{layer.shape(), 4, 1.f};
+  Problem p{layer.shape(), 5, 1.f};
   Buffers buffers;
   const int64_t states = p.rows * p.directions * p.units;
   const auto sequence = [&](int count) {
@@ -90,6 +90,22 @@ void persistent_gemms(Format format, Stream& stream) {
         run_new_plans({cell, format, backward, 2, 1, units}, covered, stream, [](const Plan& plan) {
           return 4 * plan.stack + (plan.shared_slots() ? 0 : std::min(plan.passes, 2));
         });
+      }
+    }
+  }
+}
+
+void compact_layers(Format format, Stream& stream) {
+  // With one multiprocessor, a block takes several tiles.
+  Device small = stream.device();
+  small.multiprocessors = 1;
+  for (const bool backward : {false, true}) {
+    for (const auto& [cell, units] : {std::pair{"lstm", 40}, {"gru", 24}, {"rnn", 4}}) {
+      const Layer layer{cell, format, backward, 11, 2, units};
+      Kinds covered;
+      for (const Plan& plan : compact_plans(layer.shape(), small, int64_t(1) << 30, {"compact"})) {
+        if (plan.rows > 2 && covered.emplace(plan.scope, plan.units_per_thread).second)
+          run(layer, plan, stream);
       }
     }
   }

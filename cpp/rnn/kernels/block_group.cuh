@@ -76,7 +76,7 @@ struct BlockGroup : Config {
   __device__ static void take_sums(int tile) { ptx::bar_sync(1 + kMaxTiles + tile, kParties); }
 };
 
-// A cell thread's place in its tile. Threads are in the order of what crosses between blocks.
+// A cell thread's place in its tile.
 template <class Group>
 struct ThreadCoords {
   static constexpr KernelPlan kPlan = Group::kPlan;
@@ -84,6 +84,18 @@ struct ThreadCoords {
   bool taken;  // the last warp of a tile may have threads left over
 
   __device__ explicit ThreadCoords(uint32_t cell_thread) {
+    if constexpr (kPlan.scope == Scope::kCompact) {
+      follow_mma(cell_thread);
+    } else {
+      follow_runs(cell_thread);
+    }
+  }
+
+  __device__ bool leads() const { return taken && thread == 0; }
+
+ private:
+  // In the order of what crosses between blocks.
+  __device__ void follow_runs(uint32_t cell_thread) {
     constexpr uint32_t kPerRun = kPlan.run_bytes / Group::kSize / kPlan.units_per_thread;
     const uint32_t in_tile = cell_thread % kPlan.tile_threads;
     tile = __shfl_sync(ptx::kAllLanes, cell_thread / kPlan.tile_threads, 0);
@@ -95,7 +107,13 @@ struct ThreadCoords {
     unit = (thread / kPerRun / kPlan.rows * kPerRun + thread % kPerRun) * kPlan.units_per_thread;
   }
 
-  __device__ bool leads() const { return taken && thread == 0; }
+  // In the order in which compact_gemm.cuh delivers the sums.
+  __device__ void follow_mma(uint32_t in_block) {
+    tile = 0, warp = in_block / 32, thread = in_block;
+    row = kPlan.splits == 2 ? in_block % 4 : in_block % 32 / 4;
+    unit = (kPlan.splits == 2 ? in_block / 4 : 4 * warp + in_block % 4) * kPlan.units_per_thread;
+    taken = row < kPlan.rows;
+  }
 };
 
 // The GEMM warps serve the tiles in turn, once in each round.

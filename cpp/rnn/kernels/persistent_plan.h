@@ -12,6 +12,7 @@ enum class Scope {
   kGrid,      // in any blocks of a cooperative launch, which meet in L2
   kStreamed,  // in global memory, which the streamed kernel reads again at every step
   kWide,      // in the shared memory of the wide kernel's blocks, as far as they fit
+  kCompact,   // in the registers of one block of the compact kernel
 };
 
 constexpr int kMaxGemmWarps = 8;
@@ -52,7 +53,9 @@ struct KernelPlan {
   int blocks, units, tiles, rows;
   int units_per_thread, tile_threads;  // of the cell warps
   int gemm_warps, m, splits, chunks, passes, stack;
-  int held_slots;  // a warp's register tile; its other slots lie in shared memory
+  int held_slots;       // a warp's register tile; its other slots lie in shared memory
+  int resident_blocks;  // of the compact kernel, on one multiprocessor
+  int fetch_depth;      // how many steps' inputs a cell thread loads at once
 
   // What crosses between blocks is laid out [run][row][run_bytes]. A block's part is then
   // contiguous, and scattered stores into another block would take twice as long.
@@ -67,6 +70,7 @@ struct KernelPlan {
 
   constexpr int slots() const { return passes * chunks; }
   constexpr int shared_slots() const { return slots() - held_slots; }
+  constexpr int compact_mmas() const { return 2 * chunks / splits; }  // along K
   // A short stack keeps several accumulators for each piece, or each MMA would wait for the last.
   constexpr int ways() const {
     return stack == 1 || (stack == 2 && held_slots <= 4) ? std::min(4 / stack, 2 * chunks) : 1;

@@ -25,13 +25,10 @@ __device__ void announce_batches(const Block& block, int first) {
   }
 }
 
-template <class Config>
-__global__ __launch_bounds__(Config::kPlan.threads(), 1) void wide_recurrence(
-    const __grid_constant__ WideArguments arguments) {
-  using Block = WideBlock<Config>;
-  constexpr WidePlan kPlan = Config::kPlan;
-  const Problem problem = specialised<Config>(arguments.problem);
-  const Block block(problem, arguments);
+// The whole block calls this. The cell threads call `run_cells(thread)`.
+template <class Block, class RunCells>
+__device__ __forceinline__ void take_wide_roles(const Block& block, RunCells run_cells) {
+  constexpr WidePlan kPlan = Block::kPlan;
   if (threadIdx.x == 0) block.set_up_barriers();
   lay_out_own_weights(block);
   kPlan.splits > 1 ? ptx::cluster_sync() : __syncthreads();
@@ -49,8 +46,17 @@ __global__ __launch_bounds__(Config::kPlan.threads(), 1) void wide_recurrence(
     GemmWarpgroup<Block>(block, warp / 4 - 1).run();
   } else {
     ptx::setmaxnreg<kPlan.launch_registers(), kPlan.cell_registers()>();
-    WideCells<Block>(block, threadIdx.x - 32 * kFirstCellWarp).run();
+    run_cells(threadIdx.x - 32 * kFirstCellWarp);
   }
+}
+
+template <class Config>
+__global__ __launch_bounds__(Config::kPlan.threads(), 1) void wide_recurrence(
+    const __grid_constant__ WideArguments arguments) {
+  using Block = WideBlock<Config>;
+  const Problem problem = specialised<Config>(arguments.problem);
+  const Block block(problem, arguments);
+  take_wide_roles(block, [&](uint32_t thread) { WideCells<Block>(block, thread).run(); });
 }
 
 }  // namespace seqops::rnn

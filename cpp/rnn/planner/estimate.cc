@@ -103,6 +103,26 @@ float persistent_cycles(const Plan& plan, const Shape& shape, int steps, const C
          waves * (cost.wave[scope] + pieces * cost.held_piece + step * steps);
 }
 
+float compact_cycles(const Plan& plan, const Shape& shape, int steps, const Costs::Compact& cost) {
+  const int pass = shape.backward, warps = plan.gemm_warps * plan.resident_blocks;
+  const bool exact = shape.format == Format::kFloat32;
+  const float chain = plan.compact_mmas(), mmas = chain * plan.stack;
+  const float gemm = mmas * cost.mma[pass] * (exact ? cost.exact_mma : 1);
+  const float cells = (shape.gates + 1) * plan.units_per_thread *
+                      cost.gate[pass][plan.splits == 1] * (exact ? cost.exact_cell : 1);
+  const float own = sequence_kilobytes(shape, plan.resident_blocks * plan.rows * plan.units);
+  const float on_chip = cost.latency[pass] + chain * cost.chain + warps * chain * cost.load +
+                        ceil_div(warps, 4) * (gemm + cells + cost.warp[pass]) +
+                        own * cost.own_kilobyte[pass];
+
+  const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
+  const float waves = ceil_div(groups, plan.groups_at_once);
+  const float memory = sequence_kilobytes(shape, all_units(shape)) / waves * cost.global_kilobyte;
+  return cost.launch + plan.weight_bytes / 1024 * cost.packed_kilobyte +
+         warps * mmas * cost.piece * std::min<float>(waves, shape.layers()) +
+         waves * (cost.wave + soft_max({on_chip, memory, cost.fetch / plan.fetch_depth}) * steps);
+}
+
 float streamed_cycles(const Shape& shape, const Device& device, int steps, const Costs& cost) {
   const StreamedPlan plan = streamed_plan(shape, device);
   const int size = element_bytes(shape.format), halves = 1 + (shape.rows > kStreamedTile / 2);
@@ -172,6 +192,8 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device
   switch (plan.scope) {
     case Scope::kStreamed:
       return streamed_cycles(shape, device, steps, cost);
+    case Scope::kCompact:
+      return compact_cycles(plan, shape, steps, cost.compact);
     case Scope::kWide:
       return wide_cycles(plan.wide, plan.groups_at_once, shape, steps, cost.wide);
     default:

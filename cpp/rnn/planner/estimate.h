@@ -57,6 +57,14 @@ struct Costs {
     float global_kilobyte = 0.772, l2_kilobyte = 0.054;
     float launch = 8292, weight_kilobyte[2] = {240, 84.6};
   } wide;
+
+  // The compact kernel. `gate` goes by pass, then by whether a tile has eight rows.
+  struct Compact {
+    float latency[2] = {150, 100}, chain = 4, mma[2] = {5, 5}, exact_mma = 5, load = 2;
+    float gate[2][2] = {{10, 10}, {16, 16}}, exact_cell = 1.5, warp[2] = {20, 20};
+    float own_kilobyte[2] = {5, 5}, global_kilobyte = 0.55, fetch = 400;
+    float launch = 12000, wave = 2500, piece = 10, packed_kilobyte = 2.4;
+  } compact;
 };
 
 // Plans are chosen for a sequence of this length, whatever the real one. Then a new length needs no

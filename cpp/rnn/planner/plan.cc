@@ -18,9 +18,9 @@ Plan streamed(const Shape& shape, const Device& device) {
 
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
                             const Overrides& overrides) {
-  std::vector<Plan> plans = persistent_plans(shape, device, workspace_bytes, overrides);
-  std::ranges::copy(wide_plans(shape, device, workspace_bytes, overrides),
-                    std::back_inserter(plans));
+  std::vector<Plan> plans;
+  for (PlanLister* list : {compact_plans, persistent_plans, wide_plans})
+    std::ranges::copy(list(shape, device, workspace_bytes, overrides), std::back_inserter(plans));
   // The streamed kernel is also the last resort, and then reports what it lacks when it is run.
   const Plan last = streamed(shape, device);
   const bool fits = shape.units % 8 == 0 && last.workspace_bytes <= workspace_bytes;

@@ -10,8 +10,8 @@
 
 namespace seqops::rnn {
 
-constexpr std::array<std::string_view, 5> kScopeNames{"block", "cluster", "grid", "streamed",
-                                                      "wide"};
+constexpr std::array<std::string_view, 6> kScopeNames{"block",    "cluster", "grid",
+                                                      "streamed", "wide",    "compact"};
 
 // The kernels take 1, 2, 4 or a multiple of 8 units.
 constexpr int padded_units(int units) {
@@ -25,7 +25,8 @@ struct Overrides {
   int tiles, units_per_thread, stack, splits;
   auto operator<=>(const Overrides&) const = default;
 
-  bool allows_scope(Scope other) const { return scope.empty() || scope == kScopeNames[int(other)]; }
+  bool fixes_scope(Scope other) const { return scope == kScopeNames[int(other)]; }
+  bool allows_scope(Scope other) const { return scope.empty() || fixes_scope(other); }
 };
 
 inline bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
@@ -47,7 +48,13 @@ inline StreamedPlan streamed_plan(const Shape& shape, const Device& device) {
 // Every plan that fits: of one kernel, or of all.
 using PlanLister = std::vector<Plan>(const Shape& shape, const Device& device,
                                      int64_t workspace_bytes, const Overrides& overrides);
-PlanLister persistent_plans, wide_plans, all_plans;
+PlanLister compact_plans, persistent_plans, wide_plans, all_plans;
+
+// What the weights leave of a thread's registers, in a compact plan.
+int compact_cell_registers(const Plan& plan);
+
+// What a thread needs to fetch more than one step ahead, for `loads` values of each unit.
+int fetched_registers(const Plan& plan, const Shape& shape, int loads);
 
 // The fastest of them, by their estimates.
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,

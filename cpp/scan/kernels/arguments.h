@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rnn/kernels/persistent_plan.h"
+#include "rnn/kernels/wide_plan.h"
 
 namespace seqops::scan {
 
@@ -41,6 +42,12 @@ struct PersistentArguments {
   rnn::PersistentArguments layers;  // each head of each instance is a layer
   Arrays arrays;
   char* totals_mailboxes;
+};
+
+struct WideArguments {
+  rnn::WideArguments layers;
+  Arrays arrays;
+  int first_row;  // of each instance, in this launch
 };
 
 }  // namespace seqops::scan

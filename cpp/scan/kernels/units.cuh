@@ -56,19 +56,29 @@ class Units {
     first_ = place_ + (stride_ < 0 ? first_step + 1 - arrays.steps : first_step) * stride_;
   }
 
-  __device__ Step start() const {
+  __device__ Step with_constants() const {
     Step step{};
 #pragma unroll
-    for (int u = 0; u < kCount; ++u) {
-#pragma unroll
-      for (int i = 0; i != Cell::kConstants; ++i)
-        step.of[u].constants[i] =
-            arrays_.constants[(place_ * Cell::kConstants + i) * kUnits + unit_ + u];
-#pragma unroll
-      for (int i = 0; i != Cell::kStates; ++i)
-        step.of[u].state[i] = arrays_.first_state[in_state(i) + u];
+    for (int i = 0; i != Cell::kConstants * kCount; ++i) {
+      step.of[i % kCount].constants[i / kCount] =
+          arrays_.constants[(place_ * Cell::kConstants + i / kCount) * kUnits + unit_ + i % kCount];
     }
     return step;
+  }
+
+  __device__ Step start() const {
+    Step step = with_constants();
+#pragma unroll
+    for (int i = 0; i != Cell::kStates * kCount; ++i)
+      step.of[i % kCount].state[i / kCount] =
+          arrays_.first_state[in_state(i / kCount) + i % kCount];
+    return step;
+  }
+
+  __device__ static void pass_state(const Step& from, Step& to) {
+#pragma unroll
+    for (int i = 0; i != Cell::kStates * kCount; ++i)
+      to.of[i % kCount].state[i / kCount] = from.of[i % kCount].state[i / kCount];
   }
 
   __device__ void finish(const Step& step) const {
