@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_seqops as so
+
 # name: (dtype, precision, tolerance of outputs, tolerance of gradients)
 FORMATS = {
     "highest": (jnp.float32, "highest", 1e-5, 3e-5),
@@ -123,6 +125,14 @@ def check_finite_differences(function, args):
 
 def lowered_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def exported_for_cpu_and_cuda(function, *shapes):
+    """`shapes` are symbolic ones of float32 arrays, such as "batch, 8"."""
+    scope = jax.export.SymbolicScope()
+    types = (jax.ShapeDtypeStruct(jax.export.symbolic_shape(s, scope=scope), "f") for s in shapes)
+    options = {"platforms": ["cpu", "cuda"], "disabled_checks": so.export_checks()}
+    return jax.export.export(jax.jit(function), **options)(*types)
 
 
 def handlers_in(text):

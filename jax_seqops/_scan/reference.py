@@ -51,14 +51,15 @@ def scan(config: Config, x: jax.Array, **operands: jax.Array) -> Arrays:
     def spread(floats: Floats) -> Floats:
         return [layout.vary_like(jnp.broadcast_to(value, shape), x) for value in floats]
 
-    def step(state: Floats, inputs: list[jax.Array]) -> tuple[Floats, list[jax.Array]]:
-        floats = [list(jnp.unstack(array.astype(jnp.float32), axis=2)) for array in inputs]
+    def step(state: Floats, at: tuple[list[jax.Array], Any]) -> tuple[Floats, list[jax.Array]]:
+        floats = [list(jnp.unstack(array.astype(jnp.float32), axis=2)) for array in at[0]]
         state, outputs = cell.step(state, constants, floats, exchanges)
         pairs = zip(outputs, cell.outputs, strict=True)
         return spread(state), [jnp.stack(spread(some), 2).astype(s.dtype) for some, s in pairs]
 
     inputs = [operands[f"input{i}"].swapaxes(0, 1) for i in range(len(cell.inputs))]
     first = list(jnp.unstack(x, axis=2))
-    state, outputs = lax.scan(step, first, inputs, config.steps, config.reverse)
+    xs = inputs, jnp.arange(config.steps)  # `length` could not be symbolic
+    state, outputs = lax.scan(step, first, xs, reverse=config.reverse)
     named = {f"output{i}": output.swapaxes(0, 1) for i, output in enumerate(outputs)}
     return {"state": jnp.stack(state, 2)} | named
