@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pathlib
 
@@ -16,6 +17,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+from scan_on_host import on_host  # noqa: E402
 
 from jax_seqops._core import extension, overrides  # noqa: E402
 
@@ -86,6 +89,13 @@ def other_frameworks_settings():
         jax.default_matmul_precision("highest"),
     ):
         yield
+
+
+@pytest.fixture
+def generated():
+    """Makes "cuda" run `so.scan`'s generated code on any machine."""
+    with contextlib.nullcontext() if has_gpu() else on_host():
+        yield "cuda"
 
 
 @pytest.fixture

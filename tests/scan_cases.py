@@ -16,6 +16,7 @@ from jax_seqops._core import extension
 from jax_seqops._core.overrides import override
 
 CELLS = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "benchmarks/cells.py"))["CELLS"]
+H, X, W = normal(0, 3, 8), normal(1, 5, 3, 8), normal(2, 8, 8, scale=0.3)
 
 
 def arrays(dtype, seed=0):
@@ -50,6 +51,10 @@ def check_scan(implementation, format, problem, mapped=False, view=lambda d: d, 
         return as_reals(results) + [x.astype(np.float32) for x in others]
 
     return check_against_float64(function, (floats,), implementation, format, view=view)
+
+
+def check(implementation, step, init=H, xs=X, weights=W, **options):
+    check_scan(implementation, "highest", (weights, init, xs, step), **options)
 
 
 def check_cell(implementation, format, name, steps, batch, units, **options):

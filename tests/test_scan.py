@@ -1,11 +1,9 @@
 """`so.scan` against `lax.scan`. Without a GPU, its generated code runs on the CPU."""
 
-import contextlib
 import functools
 import re
 import warnings
 
-import conftest
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +12,12 @@ import stress
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.special import ndtr
-from scan_cases import CELLS, arrays, check_cell, check_random_step, check_scan
-from scan_on_host import on_host
+from scan_cases import CELLS, H, W, X, arrays, check, check_cell, check_random_step, check_scan
 from scan_spellings import random_spelling
 from support import (
     assert_close,
     assert_equal,
+    exported_for_cpu_and_cuda,
     handlers_in,
     lowered_for_cuda,
     normal,
@@ -30,19 +28,6 @@ import jax_seqops as so
 from jax_seqops._core import extension
 from jax_seqops._core.overrides import override
 from jax_seqops._scan import elementwise
-
-H, X, W = normal(0, 3, 8), normal(1, 5, 3, 8), normal(2, 8, 8, scale=0.3)
-
-
-@pytest.fixture
-def generated():
-    """Makes "cuda" run the generated code on any machine."""
-    with contextlib.nullcontext() if conftest.has_gpu() else on_host():
-        yield "cuda"
-
-
-def check(implementation, step, init=H, xs=X, weights=W, **options):
-    check_scan(implementation, "highest", (weights, init, xs, step), **options)
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -290,16 +275,27 @@ def test_slices_fuse_with_a_symbolic_batch():
     def run(scan, state, xs):
         return scan(functools.partial(one_array_of_two_states, W), state, xs)
 
-    args, (batch,) = (normal(0, 3, 16), X), jax.export.symbolic_shape("batch")
-    export = jax.export.export(
-        jax.jit(functools.partial(run, so.scan)),
-        platforms=["cpu", "cuda"],
-        disabled_checks=so.export_checks(),
+    args = normal(0, 3, 16), X
+    exported = exported_for_cpu_and_cuda(
+        functools.partial(run, so.scan), "batch, 16", "5, batch, 8"
     )
-    exported = export(*(jax.ShapeDtypeStruct(s, "f") for s in ((batch, 16), (5, batch, 8))))
     assert handlers_in(exported.mlir_module()) == ["scan"]
     with jax.default_device(jax.devices("cpu")[0]):
         assert_close(exported.call(*args), run(lax.scan, *args), 1e-5)
+
+
+@pytest.mark.parametrize("reads_xs", [False, True])
+def test_a_gradient_exports_with_any_length(reads_xs):
+    def gradient(scan, xs):
+        def step(w, h, x):
+            return jnp.tanh(h @ w + (x if reads_xs else 1)), None
+
+        return jax.grad(lambda w: scan(functools.partial(step, w), H, xs)[0].sum())(W)
+
+    exported = exported_for_cpu_and_cuda(functools.partial(gradient, so.scan), "steps, 3, 8")
+    assert handlers_in(exported.mlir_module()) == ["scan"] * 2
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(exported.call(X), gradient(lax.scan, X), 1e-5)
 
 
 def test_results_are_as_weakly_typed_as_lax_scans():
@@ -367,7 +363,7 @@ UNFUSABLE = {
     "scatter": lambda h, x: h.at[:, 3].set(x[:, 0]),
     "scatter.*no kernel": lambda h, x: h.at[:, :20].apply(jnp.sin),
     "dynamic_slice": lambda h, x: jnp.tile(lax.dynamic_slice_in_dim(h, 30, 20, 1), 2),
-    "dot_general": lambda h, x: h @ jnp.ones((40, 36)) @ jnp.ones((36, 40)),
+    "dot_general": lambda h, x: jnp.tanh(h @ jnp.ones((40, 36))) @ jnp.ones((36, 40)),
     "dot_general.*changes from step": lambda h, x: h @ (x.T @ x),
     "dot_general.*8 gates": lambda h, x: sum(jnp.split(h @ jnp.ones((40, 360)), 9, 1)),
     "clips_its_gradient": lambda h, x: x * clips_its_gradient(h.mean(-1, keepdims=True)),

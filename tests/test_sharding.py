@@ -360,6 +360,30 @@ def test_a_scan_with_three_axes_and_a_counter(style):
         assert_close(compiled(*sharded), expected, 1e-5)
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_scan_with_a_branch_a_loop_and_a_key(style):
+    def loss(w, h, x, implementation=None):
+        def step(carry, _):
+            t, key, h = carry
+
+            def twice():
+                return jax.lax.fori_loop(0, 2, lambda _, h: jnp.tanh(h @ w + x[:, t]), h)
+
+            h = jax.lax.cond(jax.random.bernoulli(key), twice, lambda: h / 2)
+            return (t + 1, jax.random.split(key)[0], h), None
+
+        init = 0, jax.random.key(0), h
+        assert so.explain_scan(step, init, length=5).startswith("Fused")
+        return so.scan(step, init, length=5, implementation=implementation)[0][2].sum()
+
+    args = normal(0, 12, 12, scale=0.3), normal(1, 4, 12), normal(2, 4, 5, 12)
+    expected = on_one_device(step_of(functools.partial(loss, implementation="xla")), *args)
+    assert expected[1][0].any()
+    with mesh_of(style):
+        compiled, sharded = sharded_step(style, loss, *args)
+        assert_close(compiled(*sharded), expected, 1e-5)
+
+
 def test_a_scans_matrix_may_be_sharded():
     def loss(w, h, **options):
         def step(h, _):

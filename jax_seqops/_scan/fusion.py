@@ -1,14 +1,15 @@
 """Compiles a step, and runs it: XLA's part before the loop, the kernel, and XLA's part after it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_seqops._core import checks
-from jax_seqops._scan import arrange, axes, graph, lanes, primitives, split
+from jax_seqops._scan import ahead, arrange, axes, graph, lanes, primitives, split
+from jax_seqops._scan.flatten import FlatStep
 from jax_seqops._scan.graph import Unfusable
 from jax_seqops._scan.passes import Passes
 from jax_seqops._scan.reference import Config
@@ -24,9 +25,23 @@ def fuse(jaxpr: Any, carries: int, steps: Any) -> "Fusion":
     if not step.carry:
         raise Unfusable("the step changes no carry, so `jax.vmap` can run it")
     try:
+        return _fused(step, steps)
+    except Unfusable:
+        step = FlatStep(jaxpr, carries)
+    if (parts := ahead.parts_of(step)) and len(parts) < len(step.carry):
+        step = FlatStep(jaxpr, carries, parts)
+    return _fused(step, steps)
+
+
+def _fused(step: Step, steps: Any) -> "Fusion":
+    try:
         return Fusion(split.loop_of(step, with_neighbours=True), steps)
     except Unfusable:
         return Fusion(split.loop_of(step, with_neighbours=False), steps)
+
+
+def _bytes_of(atoms: Iterable[Any]) -> Any:
+    return sum(math.prod(atom.aval.shape) * atom.aval.dtype.itemsize for atom in atoms)
 
 
 class Fusion:
@@ -75,8 +90,8 @@ class Fusion:
         sequences = [s for s in (*cell.inputs, *cell.outputs) if s.per_unit]
         places = axes.size_of(grid.rows + grid.heads + grid.units)
         ours = self._steps * places * sum(s.lanes * s.dtype.itemsize for s in sequences)
-        avals = [atom.aval for atom in (*step.xs, *step.ys)]
-        theirs = self._steps * sum(math.prod(a.shape) * a.dtype.itemsize for a in avals)
+        ours += self._steps * _bytes_of(step.ahead)
+        theirs = self._steps * _bytes_of([*step.xs, *step.ys])
         is_fixed = hasattr(ours, "__index__") and hasattr(theirs, "__index__")
         if is_fixed and ours > max(_SEQUENCE_BYTES, _SEQUENCE_RATIO * theirs):
             raise Unfusable(
@@ -95,6 +110,7 @@ class Fusion:
         step, outside = loop.step, split.Outside(loop.step, xs)
         given = dict(zip(step.given_carry, carry, strict=True))
         outside.values |= {var: x for var, x in given.items() if var not in step.carry}
+        last = given | ahead.run(step, outside, given, steps, reverse)
 
         def stacked(variables: Sequence[Any], values: Sequence[Any]) -> jax.Array | None:
             pairs = zip(variables, values, strict=True)
@@ -135,7 +151,7 @@ class Fusion:
         ]
         parts = jax.lax.split(found["state"][:, None], self._carry_floats, 3)
         states = zip(step.carry, parts, strict=True)
-        last = given | {var: restored(var, x)[0] for var, x in states}
+        last |= {var: restored(var, x)[0] for var, x in states}
         return list(last.values()), ys
 
 
@@ -158,9 +174,12 @@ def summary(fusion: Fusion) -> str:
     sizes = zip((grid.rows, grid.heads, grid.units), ("row", "head", "unit"), strict=True)
     exchanges = [f"a product of {counted(p.lanes, 'gate')} in {cell.dtype}" for p in cell.products]
     exchanges += [f"{counted(cell.totals, 'sum')} over the units"] * bool(cell.totals)
+    counters = [var for var in step.ahead if ahead.increment_of(step, var) is not None]
+    serial = ", ".join(var.aval.str_short() for var in step.ahead if var not in counters)
+    first = f"In a loop of their own, by XLA: the carry's {serial}.\n" * bool(serial)
     return (
         f"Fused: {', '.join(counted(axes.size_of(some), noun) for some, noun in sizes)}.\n"
-        f"Before the loop, over all steps: {listed(before)}.\n"
+        f"{first}Before the loop, over all steps: {listed(before)}.\n"
         f"In the kernel: {listed(loop.eqns)}.\n"
         f"Between the units: {', '.join(exchanges) or 'nothing'}.\n"
         f"After the loop, over all steps: {listed(after)}."

@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -25,15 +25,19 @@ class Reads(enum.IntEnum):
 class Step(graph.Graph):
     """The flat equations of a jaxpr from `(*carry, *xs)` to `(*new_carry, *ys)`."""
 
-    def __init__(self, jaxpr: Any, carries: int) -> None:
+    def __init__(self, jaxpr: Any, carries: int, ahead: Collection[Atom] = ()) -> None:
         super().__init__()
         self.given_carry, self.xs = jaxpr.invars[:carries], jaxpr.invars[carries:]
         # A part of the carry that is only passed on, such as the weights, is invariant.
-        changing = [i for i in range(carries) if jaxpr.outvars[i] is not jaxpr.invars[i]]
-        self.carry = [self.given_carry[i] for i in changing]
-        self._reads = dict.fromkeys(self.carry, Reads.CARRY) | dict.fromkeys(self.xs, Reads.INPUTS)
+        changing = [var for i, var in enumerate(self.given_carry) if jaxpr.outvars[i] is not var]
+        self.carry = [var for var in changing if var not in ahead]
+        self._reads = dict.fromkeys(self.carry, Reads.CARRY)
+        self._reads |= dict.fromkeys([*self.xs, *ahead], Reads.INPUTS)
         results = self.inline(jaxpr, jaxpr.invars)
-        self.new_carry, self.ys = [results[i] for i in changing], results[carries:]
+        new = dict(zip(self.given_carry, results, strict=False))
+        self.new_carry, self.ys = [new[var] for var in self.carry], results[carries:]
+        self.ahead = {var: new[var] for var in changing if var in ahead}
+        """The parts of the carry that run before the loop, with their new values."""
         self._known.clear()  # an equal equation of the user's might come too late to be reused
         for products in self._products_of_one_input():
             self._join(products)
@@ -52,6 +56,9 @@ class Step(graph.Graph):
                 raise Unfusable(f"works on a {atom.aval.str_short()}", eqn)
         if self.reads(*eqn.invars) == Reads.CARRY and (results := self._rewritten(eqn)):
             return results
+        return self._append(eqn)
+
+    def _append(self, eqn: Eqn) -> list[Atom]:
         results = super().add(eqn)
         self._reads.update(dict.fromkeys(results, self.reads(*eqn.invars)))
         return results
