@@ -57,6 +57,16 @@ def check(implementation, step, init=H, xs=X, weights=W, **options):
     check_scan(implementation, "highest", (weights, init, xs, step), **options)
 
 
+def with_gates(gates, dtype, batch, units):
+    def step(w, h, x):
+        h = jnp.tanh(x + sum(map(jnp.sin, jnp.split(h @ w, gates, -1))) / gates)
+        return h, h
+
+    array = arrays(dtype)
+    w = array(units, gates * units, scale=units**-0.5)
+    return w, array(batch, units), array(5, batch, units), step
+
+
 def check_cell(implementation, format, name, steps, batch, units, **options):
     problem = CELLS[name](arrays(FORMATS[format][0]), steps, batch, units)
     return check_scan(implementation, format, problem, **options)

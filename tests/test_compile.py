@@ -21,7 +21,9 @@ from kernel_lists import (
     recurrent,
     register_on_cpu,
 )
+from scan_cases import with_gates
 
+import jax_seqops as so
 from jax_seqops._core import extension
 
 MOST_STACK_BYTES = 256
@@ -149,3 +151,15 @@ def test_xla_checks_the_number_and_dtypes_of_buffers():
     ]:
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
             call_dropout(*operands)
+
+
+@pytest.mark.parametrize("scope", ["", "compact", "wide"])
+@pytest.mark.parametrize("gates", [2, 5, 8])
+def test_a_generated_cell_has_a_plan_with_any_number_of_gates(scope, gates):
+    *given, step = with_gates(gates, jnp.float16, 21, 40)
+
+    def scan(w, h, xs):
+        return so.scan(functools.partial(step, w), h, xs, implementation="cuda")[1]
+
+    names = [name for _, name, _ in kernels_of(scan, *given, rnn_scope=scope)]
+    assert sum(f"{scope}_scan<" in name for name in names) == 2

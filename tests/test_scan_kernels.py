@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scan_cases import CELLS, arrays, check_cell, check_scan
+from scan_cases import CELLS, arrays, check_cell, check_scan, with_gates
 from support import assert_equal
 
 import jax_seqops as so
@@ -52,6 +52,12 @@ def test_units_per_thread(name, scope, batch, count):
 def test_the_wide_kernel(hopper, name, format, batch, units, turns, reverse):
     with override(rnn_scope="wide", rnn_tiles=turns, delays=reverse):
         check_cell("cuda", format, name, 5, batch, units, reverse=reverse)
+
+
+@pytest.mark.parametrize("scope, gates", [("compact", 5), ("wide", 5), ("wide", 8)])
+def test_more_gates_than_an_lstms(hopper, scope, gates):
+    with override(rnn_scope=scope):
+        check_scan("cuda", "float16", with_gates(gates, jnp.float16, 21, 40))
 
 
 @pytest.mark.parametrize("scope, units", [("compact", 40), ("wide", 192)])

@@ -25,7 +25,8 @@ class WideSearch {
       wide.stages = ceil_div(k_bytes, kLineBytes * wide.splits);
       if (!allows(fixed_.splits, wide.splits)) continue;
       if ((wide.splits - 1) * wide.stages * kLineBytes >= k_bytes) continue;
-      for (int columns = 16; columns <= kMaxWideColumns; columns += 16) {
+      const int fewest = round_up(gates * kUnitsPerThread, 16);
+      for (int columns = fewest; columns <= kMaxWideColumns; columns += 16) {
         wide.column_tiles =
             ceil_div(shape_.units, columns / gates / kUnitsPerThread * kUnitsPerThread);
         wide.units = round_up(ceil_div(shape_.units, wide.column_tiles), kUnitsPerThread);
