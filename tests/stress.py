@@ -70,7 +70,7 @@ def recurrent(draw, implementation, large):
     on_hopper = not draw.made.get("card") and extension.local_capabilities() == {"9.0"}
     if on_hopper and hidden > 4 and format != "highest" and draw.one("wide", False, False, True):
         scope = "wide"
-    count = draw.one("units per thread", 1, 2, 4) if scope == "compact" and hidden > 2 else 0
+    count = draw.one("units per thread", 1, 2) if scope == "compact" and hidden > 2 else 0
     with override(rnn_scope=scope, rnn_units_per_thread=count):
         check_layer(
             implementation,

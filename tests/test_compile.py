@@ -38,9 +38,12 @@ def every_kind(card):
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
         recurrent("lstm", 16, 1024),
+        recurrent("rnn", 130, 256),
         recurrent("lstm", 128, 1200),
         recurrent("rnn", 2000, 6000),
         generated("norm_gru", 16, 256),
+        generated("two_products", 16, 32),
+        generated("leaky", 256, 2048),
         generated("min_gru", 4, 64, jnp.float32),
         convolution(3, 64, 64, activation="gelu"),
         convolution(3, 32, 128, dtype=jnp.float32, resets=True),
@@ -52,13 +55,7 @@ def every_kind(card):
         beam_search(),
         dropout(),
     ]
-    found = [kernels_of(*problem, card=card) for problem in problems]
-    # It picks these only when told to.
-    for problem in (recurrent("lstm", 16, 64), generated("two_products", 16, 32)):
-        found.append(kernels_of(*problem, card=card, rnn_scope="compact"))
-    if card == "h100":
-        found.append(kernels_of(*generated("leaky", 256, 2048), card=card, rnn_scope="wide"))
-    return sorted(set().union(*found))
+    return sorted(set().union(*(kernels_of(*problem, card=card) for problem in problems)))
 
 
 def test_the_problems_reach_every_kernel_and_scope():

@@ -70,7 +70,7 @@ def test_padded_units_do_not_meet_an_infinite_input(primitives, cell, hidden):
     [
         {"rnn_scope": "streamed"},
         {"rnn_scope": "wide"},
-        {"rnn_scope": "compact", "rnn_units_per_thread": 4},
+        {"rnn_scope": "compact", "rnn_units_per_thread": 2},
         {"rnn_scope": "block", "rnn_units_per_thread": 4},
         {"rnn_scope": "cluster", "rnn_units_per_thread": 2},
         {"rnn_scope": "grid", "rnn_units_per_thread": 1},

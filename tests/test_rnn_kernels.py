@@ -61,7 +61,7 @@ def test_every_scope(scope, cell, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("case", COMPACT, ids=str)
 def test_the_compact_kernel(case, count):
     format, cell, batch, steps, hidden = case
@@ -240,7 +240,7 @@ def test_weight_gradient_sums_over_all_positions(batch, steps, directions):
 @pytest.mark.parametrize("backward", [False, True])
 def test_each_size_finds_its_scope(backward):
     scopes = [plan("h100", hidden, backward=backward)["scope"] for hidden in (32, 384, 1024, 2560)]
-    assert scopes == ["block", "cluster", "grid", "wide"]
+    assert scopes == ["compact", "cluster", "grid", "wide"]
     assert plan("h100", 1200, 128, backward)["scope"] == "wide"
     assert plan("a100", 2560, backward=backward)["scope"] == "streamed"
     assert plan("a100", 384, backward=backward)["scope"] == "grid"

@@ -27,17 +27,16 @@ def test_exchanges_in_every_scope(name, format, units, scope, tiles):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-@pytest.mark.parametrize(
-    "name, scope, batch",
-    [
-        ("leaky", "block", 3),
-        ("two_products", "compact", 3),
-        ("policy_gru", "compact", 3001),
-        ("min_gru", "", 3),
-    ],
-)
-def test_units_per_thread(name, scope, batch, count):
-    with override(rnn_scope=scope, rnn_units_per_thread=count):
+@pytest.mark.parametrize("name", ["leaky", "min_gru"])
+def test_units_per_thread(name, count):
+    with override(rnn_scope="block", rnn_units_per_thread=count):
+        check_cell("cuda", "bfloat16", name, 5, 3, 36)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name, batch", [("two_products", 3), ("policy_gru", 3001)])
+def test_the_compact_kernel(name, batch, count):
+    with override(rnn_scope="compact", rnn_units_per_thread=count):
         check_cell("cuda", "bfloat16", name, 7, batch, 36)
 
 

@@ -70,6 +70,15 @@ __device__ inline char* settled(char* global) {
   return global;
 }
 
+// Makes the compiler add offsets to this global pointer, where it might start again from its terms.
+// Unlike a `settled` one, it may be computed ahead of a loop.
+template <class T>
+__device__ inline T* base_pointer(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Keeps the compiler from moving the work for a struct of floats past a wait that follows.
 template <class Floats>
 __device__ inline void compute_now(Floats& values) {
@@ -226,6 +235,31 @@ __device__ inline void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
   random_delay();
 }
+
+// A store under a predicate. Around an ordinary one the compiler would branch, and then could not
+// schedule it among the other work.
+#define SEQOPS_STORE_IF(instruction, ...)                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" instruction \
+               "; }" ::"r"(uint32_t(wanted)),                                   \
+               "l"(static_cast<char*>(to) + at), __VA_ARGS__)
+template <class T>
+__device__ inline void store_global_if(bool wanted, void* to, const T& value) {
+#pragma unroll
+  for (int at = 0; at < sizeof(T); at += alignof(T)) {
+    const uint16_t* h = reinterpret_cast<const uint16_t*>(&value) + at / 2;
+    const uint32_t* w = reinterpret_cast<const uint32_t*>(h);
+    if constexpr (alignof(T) == 2) {
+      SEQOPS_STORE_IF(".b16 [%1], %2", "h"(*h));
+    } else if constexpr (alignof(T) == 4) {
+      SEQOPS_STORE_IF(".b32 [%1], %2", "r"(w[0]));
+    } else if constexpr (alignof(T) == 8) {
+      SEQOPS_STORE_IF(".v2.b32 [%1], {%2,%3}", "r"(w[0]), "r"(w[1]));
+    } else {
+      SEQOPS_STORE_IF(".v4.b32 [%1], {%2,%3,%4,%5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
+  }
+}
+#undef SEQOPS_STORE_IF
 
 __device__ inline void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));

@@ -56,10 +56,11 @@ void run_wide(const Cell& cell, const Problem& p, const Plan& plan, Stream& stre
 void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
   require_aligned_units(p, plan.units_per_thread, stream);
   const bool compact = plan.scope == Scope::kCompact;
+  const std::string direction = compact ? constants({{"bool kReverse", p.reverse}}) : "";
   const Kernel kernel{
       compact ? "rnn/kernels/compact.cuh" : "rnn/kernels/persistent.cuh",
       compact ? "rnn::compact_recurrence<Config>" : "rnn::persistent_recurrence<Config>",
-      config_for(cell.type, p, plan, options_of(p))};
+      config_for(cell.type, p, plan, options_of(p) + direction)};
   pack_weights_for(p, plan, stream);
   in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
     stream.launch(kernel, grid, arguments);

@@ -45,7 +45,6 @@ class Search {
     best_persistent();
     if (needs_.totals) return best_;  // the other kernels cannot sum over the units
     for (const rnn::Plan& plan : list(rnn::compact_plans, shape_)) try_compact(plan);
-    if (!fixed_.fixes_scope(Scope::kWide)) return best_;  // it has not been timed with these cells
     // A large batch runs in parts, as a thread has the registers for only a few rows.
     for (const int most_rows : {128, 256, 512, 1024}) {
       rnn::Shape part = shape_;

@@ -74,7 +74,7 @@ void generated_cells(Format format, Stream& stream) {
       run(g, 27, 3, 1, {"grid", tiles}, stream);
       if (g.needs.totals) continue;
       run(g, 13, 5, 1, {"compact"}, stream);
-      run(g, 44, 5, 1, {.scope = "compact", .units_per_thread = 4}, stream);
+      run(g, 44, 5, 1, {.scope = "compact", .units_per_thread = 2}, stream);
       if (g.needs.products == 1 && stream.device().architecture().has_wgmma())
         run(g, 72, 3, 1, {"wide"}, stream);
     }

@@ -103,7 +103,7 @@ void compact_layers(Format format, Stream& stream) {
     for (const auto& [cell, units] : {std::pair{"lstm", 40}, {"gru", 24}, {"rnn", 4}}) {
       const Layer layer{cell, format, backward, 11, 2, units};
       Kinds covered;
-      for (const Plan& plan : compact_plans(layer.shape(), small, int64_t(1) << 30, {"compact"})) {
+      for (const Plan& plan : compact_plans(layer.shape(), small, int64_t(1) << 30, {})) {
         if (plan.rows > 2 && covered.emplace(plan.scope, plan.units_per_thread).second)
           run(layer, plan, stream);
       }

@@ -110,8 +110,7 @@ struct ThreadCoords {
   // In the order in which compact_gemm.cuh delivers the sums.
   __device__ void follow_mma(uint32_t in_block) {
     tile = 0, warp = in_block / 32, thread = in_block;
-    row = kPlan.splits == 2 ? in_block % 4 : in_block % 32 / 4;
-    unit = (kPlan.splits == 2 ? in_block / 4 : 4 * warp + in_block % 4) * kPlan.units_per_thread;
+    row = in_block % kCompactRows, unit = in_block / kCompactRows * kPlan.units_per_thread;
     taken = row < kPlan.rows;
   }
 };

@@ -9,37 +9,10 @@ namespace seqops::rnn {
 // A load from L2 fits within a step, but one from DRAM does not.
 constexpr int kPrefetchSteps = 8;
 
-// Calls `take(round, fetch(round), fetch_ahead)` for each round. `take` calls `fetch_ahead()` once,
-// where loads suit it best. `fetch` must accept rounds beyond the last. The inputs of kDepth rounds
-// load at once, for steps that are shorter than a load from L2.
-template <int kDepth, class Fetch, class Take>
-__device__ __forceinline__ void each_round(int rounds, Fetch fetch, Take take) {
-  decltype(fetch(0)) now[kDepth], next[kDepth];
-  const auto fetch_from = [&](int round) {
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) next[i] = fetch(round + i);
-  };
-  fetch_from(0);
-  int first = 0;
-#pragma unroll 1
-  for (; first <= rounds - kDepth; first += kDepth) {
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) now[i] = next[i];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      take(first + i, now[i], [&] {
-        if (i == 0) fetch_from(first + kDepth);
-      });
-    }
-  }
-#pragma unroll 1
-  for (; kDepth > 1 && first < rounds; ++first) take(first, fetch(first), [] {});
-}
-
-template <template <class, class, int> class Units, class Group>
+template <template <class, class, int, class> class Units, class Index = Indexer, class Group>
 __device__ auto units_of(const Group& group, const ThreadCoords<Group>& coords) {
   constexpr KernelPlan kPlan = Group::kPlan;
-  return Units<typename Group::Math, typename Group::Cell, kPlan.units_per_thread>(
+  return Units<typename Group::Math, typename Group::Cell, kPlan.units_per_thread, Index>(
       group.problem, group.layer, group.first_row + coords.tile * kPlan.rows + coords.row,
       group.rank * kPlan.units + coords.unit, coords.taken);
 }
@@ -60,24 +33,24 @@ __device__ __forceinline__ void run_forward_cells(const Group& group,
   };
 
   own.start(p);
+  auto next = own.fetch(p, 0);
 #pragma unroll 1
   for (int step = 1; step < min(kPrefetchSteps, steps); ++step) own.prefetch(p, step);
   if (steps > 0) sender.announce(0);
   send_h(0);
-  const int last = max(steps - 1, 0);
-  const auto fetch = [&](int step) { return own.fetch(p, min(step, last)); };
-  each_round<Group::kPlan.fetch_depth>(steps, fetch,
-                                       [&](int step, const auto& in, auto fetch_ahead) {
-                                         fetch_ahead();
-                                         own.prefetch(p, min(step + kPrefetchSteps, steps - 1));
-                                         if (step + 1 < steps) sender.announce(step + 1);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const auto in = next;
+    next = own.fetch(p, min(step + 1, steps - 1));
+    own.prefetch(p, min(step + kPrefetchSteps, steps - 1));
+    if (step + 1 < steps) sender.announce(step + 1);
 
-                                         float hidden_sides[kUnits * Group::Cell::kGates];
-                                         receiver.receive(hidden_sides, step);
-                                         const auto out = own.advance(p, step, in, hidden_sides);
-                                         send_h(step + 1);
-                                         own.store(p, step, out);
-                                       });
+    float hidden_sides[kUnits * Group::Cell::kGates];
+    receiver.receive(hidden_sides, step);
+    const auto out = own.advance(p, step, in, hidden_sides);
+    send_h(step + 1);
+    own.store(p, step, out);
+  }
   own.finish(p);
 #pragma unroll 1
   for (int step = steps; step < p.steps; ++step) own.pad(p, step);
@@ -87,12 +60,10 @@ template <class OperandSender, class SumReceiver, class Group>
 __device__ __forceinline__ void run_backward_cells(const Group& group,
                                                    const ThreadCoords<Group>& coords, int steps) {
   constexpr int kUnits = Group::kPlan.units_per_thread, kGates = Group::Cell::kGates;
-  constexpr bool kCompact = Group::kPlan.scope == Scope::kCompact;
   // These steps are long enough to wait for a load, and have no registers to spare.
-  constexpr bool kFetchesLate = kUnits == 4 && !kCompact;
+  constexpr bool kFetchesLate = kUnits == 4;
   // A cluster's receiver also waits for any loads in flight, so they start as early as they can.
-  constexpr bool kFetchesFirst =
-      !kFetchesLate && (kCompact || Group::kPlan.scope == Scope::kCluster);
+  constexpr bool kFetchesFirst = !kFetchesLate && Group::kPlan.scope == Scope::kCluster;
   const Problem& p = group.problem;
   auto own = units_of<BackwardUnits>(group, coords);
   OperandSender sender(group, coords, coords.unit * kGates * Group::kSize);
@@ -108,38 +79,30 @@ __device__ __forceinline__ void run_backward_cells(const Group& group,
 
   own.start(p);
   const auto last = own.fetch(p, max(steps - 1, 0));
+  auto next = own.fetch(p, max(steps - 2, 0));
 #pragma unroll 1
   for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step) own.prefetch(p, step);
   auto out = backward_step(0, own.prepare(p, last));
-  const auto fetch = [&](int round) { return own.fetch(p, max(steps - 2 - round, 0)); };
-  each_round<Group::kPlan.fetch_depth>(steps, fetch, [&](int round, auto in, auto fetch_ahead) {
+#pragma unroll 1
+  for (int round = 0; round < steps; ++round) {
     const int step = steps - 1 - round;
-    if constexpr (kFetchesFirst) fetch_ahead();
+    auto in = next;
+    if constexpr (kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
     own.store(p, step, out);
-    if constexpr (kFetchesLate) in = fetch(round);
+    if constexpr (kFetchesLate) in = own.fetch(p, max(step - 1, 0));
     const auto ready = own.prepare(p, in);
-    if constexpr (!kFetchesLate && !kFetchesFirst) fetch_ahead();
+    if constexpr (!kFetchesLate && !kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
     own.prefetch(p, max(step - kPrefetchSteps, 0));
     float d_h[kUnits];
-    if constexpr (!kCompact) ptx::finish_before_barrier(ready.jacobian, p.steps >> 31);
+    ptx::finish_before_barrier(ready.jacobian, p.steps >> 31);
     receiver.receive(d_h, round);
     own.absorb(d_h);
     out = backward_step(round + 1, ready);
-  });
+  }
   own.finish(p);
   own.store_bias_gradient(p);
 #pragma unroll 1
   for (int step = steps; step < p.steps; ++step) own.pad(p, step);
-}
-
-template <class OperandSender, class SumReceiver, class Group>
-__device__ __forceinline__ void run_cells(const Group& group, const ThreadCoords<Group>& coords,
-                                          int steps) {
-  if constexpr (Group::kBackward) {
-    run_backward_cells<OperandSender, SumReceiver>(group, coords, steps);
-  } else {
-    run_forward_cells<OperandSender, SumReceiver>(group, coords, steps);
-  }
 }
 
 }  // namespace seqops::rnn

@@ -3,7 +3,7 @@
 // the sums never leave the warp, and a step has one barrier. docs/kernels.md has more.
 #pragma once
 
-#include "rnn/kernels/cell_warps.cuh"
+#include "rnn/kernels/compact_cells.cuh"
 #include "rnn/kernels/compact_gemm.cuh"
 
 namespace seqops::rnn {
@@ -78,16 +78,22 @@ __device__ __forceinline__ void run_tiles(const Problem& problem, PersistentArgu
   }
 }
 
-template <class Config>
-__global__ __launch_bounds__(
-    Config::kPlan.tile_threads,
-    Config::kPlan.resident_blocks) void compact_recurrence(const __grid_constant__
-                                                               PersistentArguments arguments) {
-  const Problem problem = specialised<Config>(arguments.problem);
-  run_tiles<Config>(problem, arguments,
-                    [&]<class Sender, class Receiver>(const auto& group, const auto& coords) {
-                      run_cells<Sender, Receiver>(group, coords, group.steps());
-                    });
+template <class Config, int kThreads = Config::kPlan.tile_threads,
+          int kBlocks = Config::kPlan.resident_blocks>
+__global__ __launch_bounds__(kThreads, kBlocks) void compact_recurrence(
+    const __grid_constant__ PersistentArguments arguments) {
+  Problem problem = specialised<Config>(arguments.problem);
+  // Unknown to the compiler, these would cost each step some instructions and a branch.
+  problem.reverse = Config::kReverse;
+  __builtin_assume(!Config::kWritesGates || problem.gates_out != nullptr);
+  const auto run_cells = [&]<class Sender, class Receiver>(const auto& group, const auto& coords) {
+    if constexpr (Config::kBackward) {
+      run_compact_backward<Sender, Receiver>(group, coords, group.steps());
+    } else {
+      run_compact_forward<Sender, Receiver>(group, coords, group.steps());
+    }
+  };
+  run_tiles<Config>(problem, arguments, run_cells);
 }
 
 }  // namespace seqops::rnn

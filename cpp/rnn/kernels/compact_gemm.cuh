@@ -2,24 +2,23 @@
 // the kernel that packs its weights.
 //
 // An MMA gives lane 4g + j the weights' rows g and g + 8, times the operand's columns 2j and
-// 2j + 1. A cell thread wants one row of the batch, and the plan's `splits` says how it gets that:
-//
-//   2  Up to four rows. Columns 2j and 2j + 1 are the two splits of row j, and the weights' rows g
-//      and g + 8 are those of one sum. The lane adds its two matching results.
-//   1  Up to eight rows, one to a column. The lanes then swap their results by shuffles.
+// 2j + 1. A cell thread wants one row of the batch. So K is split in two: those columns are the two
+// splits of row j, and the weights' rows g and g + 8 are those of one sum. The lane adds its two
+// matching results.
 #pragma once
 
 #include "rnn/kernels/block_group.cuh"
 
 namespace seqops::rnn {
 
-// How a warp reads a row of the operand. A lane gives each MMA along K eight bytes.
+// How a warp reads a row of the operand. A lane gives each MMA along K eight bytes, so an MMA takes
+// one chunk.
 struct OperandOrder {
-  int splits, mmas, mmas_per_load;
+  int mmas, mmas_per_load;
   constexpr explicit OperandOrder(const KernelPlan& plan)
-      : splits(plan.splits), mmas(plan.compact_mmas()), mmas_per_load(2 - mmas % 2) {}
+      : mmas(plan.chunks), mmas_per_load(2 - mmas % 2) {}
   constexpr int place(int mma, int split, int lane) const {
-    const int load = (mma / mmas_per_load * splits + split) * 4 + lane % 4;
+    const int load = (mma / mmas_per_load * 2 + split) * 4 + lane % 4;
     return 8 * (load * mmas_per_load + mma % mmas_per_load);
   }
 };
@@ -42,16 +41,16 @@ __global__ void pack_compact_weights(const __grid_constant__ PackingArguments ar
   constexpr int kPerWord = 4 / sizeof(Element);
   float values[4 * kPerWord];
 #pragma unroll
-  for (int upper = 0; upper < 2; ++upper) {
-    const int pair = quad * plan.stack + piece, sum = plan.splits == 2 ? pair : 2 * pair + upper;
-    const int first_k = order.place(mma, plan.splits == 2 ? upper : 0, lane) / sizeof(Element);
+  for (int split = 0; split < 2; ++split) {
+    const int sum = quad * plan.stack + piece;
+    const int first_k = order.place(mma, split, lane) / sizeof(Element);
 #pragma unroll
     for (int i = 0; i < 2 * kPerWord; ++i) {
       const int gated = p.backward ? first_k + i : sum, source = p.backward ? sum : first_k + i;
       const int unit = gated / kGates, gate = gated % kGates;
       const bool real = unit < p.units && source < p.units;
       const float weight = float(weights[real ? (source * kGates + gate) * p.units + unit : 0]);
-      values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] = real ? weight : 0.f;
+      values[(i / kPerWord * 2 + split) * kPerWord + i % kPerWord] = real ? weight : 0.f;
     }
   }
   as_operand<Math>(values).store(p.workspace + index * 16);
@@ -71,8 +70,7 @@ class CompactGemm {
     constexpr OperandOrder kOrder{kPlan};
     const int lane = threadIdx.x % 32, column = lane / 4;
     operand_ = ptx::kept(ptx::shared_address(persistent_shared) +
-                         column / kPlan.splits * kPlan.operand_stride +
-                         kOrder.place(0, column % kPlan.splits, lane));
+                         column / 2 * kPlan.operand_stride + kOrder.place(0, column % 2, lane));
   }
 
   __device__ __forceinline__ void load_weights(const Problem& p, int layer) {
@@ -98,12 +96,8 @@ class CompactGemm {
                           b.words[word + 1]);
       }
     }
-    if constexpr (kPlan.splits == 2) {
 #pragma unroll
-      for (int s = 0; s < kStack; ++s) sums[s] = total(acc, s, 0) + total(acc, s, 3);
-    } else {
-      swap_rows(sums, acc);
-    }
+    for (int s = 0; s < kStack; ++s) sums[s] = total(acc, s, 0) + total(acc, s, 3);
   }
 
  private:
@@ -114,19 +108,6 @@ class CompactGemm {
     } else {
       return total<kFirst, kCount / 2>(acc, piece, i) +
              total<kFirst + kCount / 2, kCount - kCount / 2>(acc, piece, i);
-    }
-  }
-
-  // Lane 4r + q takes row r from the quads 2q and 2q + 1. Odd quads send their odd row first.
-  __device__ __forceinline__ static void swap_rows(float* sums, const Accumulators& acc) {
-    const int lane = threadIdx.x % 32, odd = lane / 4 % 2;
-    const int source = 8 * (lane % 4) + 4 * odd + lane / 8;
-#pragma unroll
-    for (int i = 0; i < 2 * kStack; ++i) {
-      const float of_even = total(acc, i / 2, i % 2 * 2), of_odd = total(acc, i / 2, i % 2 * 2 + 1);
-      const float first = __shfl_sync(ptx::kAllLanes, odd ? of_odd : of_even, source);
-      const float second = __shfl_sync(ptx::kAllLanes, odd ? of_even : of_odd, source ^ 4);
-      sums[i] = odd ? second : first, sums[2 * kStack + i] = odd ? first : second;
     }
   }
 

@@ -69,7 +69,11 @@ __global__ __launch_bounds__(block_threads(kArchitecture), 1) void persistent_re
   take_roles<true>(
       group, [&] { return group.steps(); },
       [&]<class Sender, class Receiver>(const ThreadCoords<Group>& coords, int steps) {
-        run_cells<Sender, Receiver>(group, coords, steps);
+        if constexpr (Config::kBackward) {
+          run_backward_cells<Sender, Receiver>(group, coords, steps);
+        } else {
+          run_forward_cells<Sender, Receiver>(group, coords, steps);
+        }
       });
 }
 

@@ -15,6 +15,7 @@ enum class Scope {
   kCompact,   // in the registers of one block of the compact kernel
 };
 
+constexpr int kCompactRows = 4;  // at most, in a tile of the compact kernel
 constexpr int kMaxGemmWarps = 8;
 constexpr int kMaxTiles = 7;     // a tile takes two of a block's 16 named barriers
 constexpr int kTileRows = 8;     // the N of an MMA
@@ -55,7 +56,7 @@ struct KernelPlan {
   int gemm_warps, m, splits, chunks, passes, stack;
   int held_slots;       // a warp's register tile; its other slots lie in shared memory
   int resident_blocks;  // of the compact kernel, on one multiprocessor
-  int fetch_depth;      // how many steps' inputs a cell thread loads at once
+  int fetch_depth;      // how many steps' inputs a thread of it loads at once
 
   // What crosses between blocks is laid out [run][row][run_bytes]. A block's part is then
   // contiguous, and scattered stores into another block would take twice as long.
@@ -70,7 +71,6 @@ struct KernelPlan {
 
   constexpr int slots() const { return passes * chunks; }
   constexpr int shared_slots() const { return slots() - held_slots; }
-  constexpr int compact_mmas() const { return 2 * chunks / splits; }  // along K
   // A short stack keeps several accumulators for each piece, or each MMA would wait for the last.
   constexpr int ways() const {
     return stack == 1 || (stack == 2 && held_slots <= 4) ? std::min(4 / stack, 2 * chunks) : 1;

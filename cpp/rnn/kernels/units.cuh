@@ -115,7 +115,7 @@ class Indexer {
   bool real;
   int length;
 
- private:
+ protected:
   int unit_, direction_;
   int mirror_;  // steps up to this one run against time
   int64_t row_, origin_;
@@ -123,7 +123,7 @@ class Indexer {
 };
 
 // A step is `fetch` (early, to hide its latency), `advance`, and `store`.
-template <class Math, class Cell, int kUnits>
+template <class Math, class Cell, int kUnits, class Index = Indexer>
 class ForwardUnits {
  public:
   using Element = typename Math::Element;
@@ -159,11 +159,12 @@ class ForwardUnits {
   __device__ void finish(const Problem& p) const { index.store_state(p, state_); }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    ptx::prefetch_to_l2(index.at<Element, kGates>(p, p.gates_in, step));
+    ptx::prefetch_to_l2(index.template at<Element, kGates>(p, p.gates_in, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    return {Gates::load(index.at<Element, kGates>(p, p.gates_in, step)), index.cut_after(p, step)};
+    return {Gates::load(index.template at<Element, kGates>(p, p.gates_in, step)),
+            index.cut_after(p, step)};
   }
 
   // The h that the next step's GEMM reads.
@@ -198,19 +199,28 @@ class ForwardUnits {
     const bool active = step < index.length, saves = index.real && p.gates_out;
     const Packed y = active ? Packed::of(out.y) : Packed{};
     const Packed h_prev = active ? Packed::of(out.h_prev) : Packed{};
-    if (index.real) y.store(index.at<Element>(p, p.y, step));
-    if (saves) h_prev.store(index.at<Element>(p, p.h_prev, step));
-    if (saves && Cell::kHasExtra) store_as(index.at<Element>(p, p.extra_out, step), out.extra);
-    if (saves) store_as(index.at<Element, kGates>(p, p.gates_out, step), out.gates);
+    if constexpr (std::is_same_v<Index, Indexer>) {
+      if (index.real) y.store(index.template at<Element>(p, p.y, step));
+      if (saves) h_prev.store(index.template at<Element>(p, p.h_prev, step));
+      if (saves && Cell::kHasExtra)
+        store_as(index.template at<Element>(p, p.extra_out, step), out.extra);
+      if (saves) store_as(index.template at<Element, kGates>(p, p.gates_out, step), out.gates);
+    } else {
+      index.store(p, p.y, step, y);
+      if (!p.gates_out) return;
+      index.store(p, p.h_prev, step, h_prev);
+      if (Cell::kHasExtra) index.store(p, p.extra_out, step, Packed::of(out.extra));
+      index.template store<kGates>(p, p.gates_out, step, Gates::of(out.gates));
+    }
   }
 
   __device__ void pad(const Problem& p, int step) const {
     if (!index.real) return;
-    Packed{}.store(index.at<Element>(p, p.y, step));
-    if (p.h_prev) Packed{}.store(index.at<Element>(p, p.h_prev, step));
+    Packed{}.store(index.template at<Element>(p, p.y, step));
+    if (p.h_prev) Packed{}.store(index.template at<Element>(p, p.h_prev, step));
   }
 
-  Indexer index;
+  Index index;
   Bias<kUnits, Cell::kBiases> bias;
 
  private:
@@ -219,7 +229,7 @@ class ForwardUnits {
 
 // A step is `fetch`, `prepare`, `absorb` (the GEMM of the step after), `backward_step`, and
 // `store`.
-template <class Math, class Cell, int kUnits>
+template <class Math, class Cell, int kUnits, class Index = Indexer>
 class BackwardUnits {
  public:
   using Element = typename Math::Element;
@@ -286,17 +296,17 @@ class BackwardUnits {
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    ptx::prefetch_to_l2(index.at<Element, kGates>(p, p.gates_in, step));
-    ptx::prefetch_to_l2(index.at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) ptx::prefetch_to_l2(index.at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsHPrev) ptx::prefetch_to_l2(index.at<Element>(p, p.h_prev, step));
+    ptx::prefetch_to_l2(index.template at<Element, kGates>(p, p.gates_in, step));
+    ptx::prefetch_to_l2(index.template at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) ptx::prefetch_to_l2(index.template at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) ptx::prefetch_to_l2(index.template at<Element>(p, p.h_prev, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    Fetched in{Gates::load(index.at<Element, kGates>(p, p.gates_in, step))};
-    in.y = Packed::load(index.at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) in.extra = Packed::load(index.at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsHPrev) in.h_prev = Packed::load(index.at<Element>(p, p.h_prev, step));
+    Fetched in{Gates::load(index.template at<Element, kGates>(p, p.gates_in, step))};
+    in.y = Packed::load(index.template at<Element>(p, p.y, step));
+    if (Cell::kHasExtra) in.extra = Packed::load(index.template at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) in.h_prev = Packed::load(index.template at<Element>(p, p.h_prev, step));
     in.cut = index.cut_after(p, step);
     return in;
   }
@@ -352,15 +362,20 @@ class BackwardUnits {
         (b < kGates ? gates[u * kGates + b] : extra[u]) = out.sides[u][b];
       }
     }
-    if (index.real) store_as(index.at<Element, kGates>(p, p.gates_out, step), gates);
-    if constexpr (kBiases > kGates) {
-      if (index.real) store_as(index.at<Element>(p, p.extra_out, step), extra);
+    if constexpr (std::is_same_v<Index, Indexer>) {
+      if (index.real) store_as(index.template at<Element, kGates>(p, p.gates_out, step), gates);
+      if constexpr (kBiases > kGates) {
+        if (index.real) store_as(index.template at<Element>(p, p.extra_out, step), extra);
+      }
+    } else {
+      index.template store<kGates>(p, p.gates_out, step, Gates::of(gates));
+      if constexpr (kBiases > kGates) index.store(p, p.extra_out, step, Packed::of(extra));
     }
   }
 
   __device__ void pad(const Problem& p, int step) { store(p, step, Outputs{}); }
 
-  Indexer index;
+  Index index;
   Bias<kUnits, kBiases> bias;
 
  private:

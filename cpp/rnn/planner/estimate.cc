@@ -106,10 +106,10 @@ float persistent_cycles(const Plan& plan, const Shape& shape, int steps, const C
 float compact_cycles(const Plan& plan, const Shape& shape, int steps, const Costs::Compact& cost) {
   const int pass = shape.backward, warps = plan.gemm_warps * plan.resident_blocks;
   const bool exact = shape.format == Format::kFloat32;
-  const float chain = plan.compact_mmas(), mmas = chain * plan.stack;
+  const float chain = plan.chunks, mmas = chain * plan.stack;
   const float gemm = mmas * cost.mma[pass] * (exact ? cost.exact_mma : 1);
-  const float cells = (shape.gates + 1) * plan.units_per_thread *
-                      cost.gate[pass][plan.splits == 1] * (exact ? cost.exact_cell : 1);
+  const float cells =
+      (shape.gates + 1) * plan.units_per_thread * cost.gate[pass] * (exact ? cost.exact_cell : 1);
   const float own = sequence_kilobytes(shape, plan.resident_blocks * plan.rows * plan.units);
   const float on_chip = cost.latency[pass] + chain * cost.chain + warps * chain * cost.load +
                         ceil_div(warps, 4) * (gemm + cells + cost.warp[pass]) +

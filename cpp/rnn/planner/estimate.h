@@ -58,12 +58,13 @@ struct Costs {
     float launch = 8292, weight_kilobyte[2] = {240, 84.6};
   } wide;
 
-  // The compact kernel. `gate` goes by pass, then by whether a tile has eight rows.
+  // The compact kernel
   struct Compact {
-    float latency[2] = {150, 100}, chain = 4, mma[2] = {5, 5}, exact_mma = 5, load = 2;
-    float gate[2][2] = {{10, 10}, {16, 16}}, exact_cell = 1.5, warp[2] = {20, 20};
-    float own_kilobyte[2] = {5, 5}, global_kilobyte = 0.55, fetch = 400;
-    float launch = 12000, wave = 2500, piece = 10, packed_kilobyte = 2.4;
+    float latency[2] = {138, 75.6}, chain = 12.4, mma[2] = {1.18, 1.27}, exact_mma = 16.9,
+          load = 2.27;
+    float gate[2] = {13.4, 17.9}, exact_cell = 1.33, warp[2] = {55.3, 48.4};
+    float own_kilobyte[2] = {7.02, 18.8}, global_kilobyte = 0.494, fetch = 411;
+    float launch = 10995, wave = 3424, piece = 10.1, packed_kilobyte = 13.7;
   } compact;
 };
 

@@ -86,7 +86,7 @@ class Search {
 
   std::vector<Plan> run() {
     for (int units = 8; units <= std::min(round_up(shape_.units, 8), 1024); units += 8) {
-      Plan plan{{.fetch_depth = 1}};
+      Plan plan{};
       plan.units = units, plan.blocks = ceil_div(shape_.units, units);
       const bool tight = round_up(ceil_div(shape_.units, plan.blocks), 8) == units;
       if (!tight) continue;

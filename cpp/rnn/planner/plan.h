@@ -25,8 +25,7 @@ struct Overrides {
   int tiles, units_per_thread, stack, splits;
   auto operator<=>(const Overrides&) const = default;
 
-  bool fixes_scope(Scope other) const { return scope == kScopeNames[int(other)]; }
-  bool allows_scope(Scope other) const { return scope.empty() || fixes_scope(other); }
+  bool allows_scope(Scope other) const { return scope.empty() || scope == kScopeNames[int(other)]; }
 };
 
 inline bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }

@@ -4,7 +4,7 @@
 // is bound by latency, so the gates that a product does not need cost little.
 #pragma once
 
-#include "rnn/kernels/cell_warps.cuh"
+#include "rnn/kernels/compact_cells.cuh"
 #include "scan/kernels/totals.cuh"
 #include "scan/kernels/units.cuh"
 
@@ -53,42 +53,64 @@ class CellWarp {
         receiver_(group, coords),
         totals_(group, coords, arguments.totals_mailboxes) {}
 
-  // A phase's results are stored only once the next exchange is on its way.
   __device__ __forceinline__ void run() {
     Step step = own_.start();
     Own::prepare(step, own_.fetch(0));
+    if constexpr (kPlan.scope == rnn::Scope::kCompact) {
+      begin(step);
+      const auto fetch = [&](int index) { return own_.fetch(index + 1); };
+      rnn::each_round<kPlan.fetch_depth>(steps_, fetch, [&](int index, auto in, auto fetch_ahead) {
+        take(step, index, [&] { return fetch_ahead(), in; });
+      });
+    } else {
+      auto fetched = own_.fetch(1);
+      begin(step);
+#pragma unroll 1
+      for (int index = 0; index < steps_; ++index) {
+        take(step, index, [&] {
+          const auto in = fetched;
+          fetched = own_.fetch(index + 2);
+          return in;
+        });
+      }
+    }
+    own_.finish(step);
+  }
+
+ private:
+  __device__ __forceinline__ void begin(Step& step) {
 #pragma unroll 1
     for (int index = 2; index < min(rnn::kPrefetchSteps, steps_); ++index) own_.prefetch(index);
     if (kProducts > 0) sender_.announce(0);
     start<0>(step, 0);
     own_.template store<0>(step, 0);
-    const auto fetch = [&](int index) { return own_.fetch(index + 1); };
-    rnn::each_round<kPlan.fetch_depth>(
-        steps_, fetch, [&](int index, const auto& in, auto fetch_ahead) {
-          Step next = step;
-          for_each_index<kExchanges>([&]<int kK>(Index<kK>) {
-            if constexpr (kK > 0) {
-              start<kK>(step, index);
-              own_.template store<kK>(step, index);
-            }
-            if constexpr (kK == preparing_exchange()) {
-              fetch_ahead();
-              own_.prefetch(index + rnn::kPrefetchSteps);
-              prepare_now(next, in);
-            }
-            receive<kK>(step, index);
-          });
-          Own::template run<kExchanges>(step);
-          Own::pass_state(step, next);
-          start<0>(next, index + 1);
-          own_.template store<kExchanges>(step, index);
-          own_.template store<0>(next, index + 1, index + 1 < steps_);
-          step = next;
-        });
-    own_.finish(step);
   }
 
- private:
+  // Ends one step and starts the next. A phase's results are stored only once the next exchange is
+  // on its way.
+  template <class NextInputs>
+  __device__ __forceinline__ void take(Step& step, int index, NextInputs next_inputs) {
+    Step next = step;
+    for_each_index<kExchanges>([&]<int kK>(Index<kK>) {
+      if constexpr (kK > 0) {
+        start<kK>(step, index);
+        own_.template store<kK>(step, index);
+      }
+      if constexpr (kK == preparing_exchange()) {
+        const auto in = next_inputs();
+        own_.prefetch(index + rnn::kPrefetchSteps);
+        prepare_now(next, in);
+      }
+      receive<kK>(step, index);
+    });
+    Own::template run<kExchanges>(step);
+    Own::pass_state(step, next);
+    start<0>(next, index + 1);
+    own_.template store<kExchanges>(step, index);
+    own_.template store<0>(next, index + 1, index + 1 < steps_);
+    step = next;
+  }
+
   __device__ static Own units_of(const Group& group, const Coords& coords, const Arrays& arrays) {
     const int rows = group.problem.rows, unit = group.rank * kPlan.units + coords.unit;
     const int row = group.first_row + coords.tile * kPlan.rows + coords.row;
