@@ -60,11 +60,11 @@ struct Costs {
 
   // The compact kernel
   struct Compact {
-    float latency[2] = {138, 75.6}, chain = 12.4, mma[2] = {1.18, 1.27}, exact_mma = 16.9,
-          load = 2.27;
-    float gate[2] = {13.4, 17.9}, exact_cell = 1.33, warp[2] = {55.3, 48.4};
-    float own_kilobyte[2] = {7.02, 18.8}, global_kilobyte = 0.494, fetch = 411;
-    float launch = 10995, wave = 3424, piece = 10.1, packed_kilobyte = 13.7;
+    float latency[2] = {137, 86.3}, chain = 9.25, mma[2] = {0.525, 0.599}, exact_mma = 37.3,
+          load = 2.80;
+    float gate[2] = {15.7, 21.4}, exact_cell = 1.25, warp[2] = {48.8, 27.1};
+    float own_kilobyte[2] = {5.53, 15.7}, global_kilobyte = 0.486, fetch = 405;
+    float launch = 8072, wave = 4794, piece = 3.19, packed_kilobyte = 58.3;
   } compact;
 };
 
