@@ -87,8 +87,8 @@ class Search {
     const int values = plan.units_per_thread * needs_.registers +
                        rnn::fetched_registers(plan, shape_, needs_.loads);
     if (shape_.units % plan.units_per_thread) return;
-    consider({plan},
-             cycles_in_waves(plan, spill_cycles(values, rnn::compact_cell_registers(plan))));
+    const float spills = spill_cycles(values, rnn::compact_cell_registers(plan));
+    consider({plan}, rnn::compact_margin(shape_.format) * cycles_in_waves(plan, spills));
   }
 
   void try_wide(const rnn::Plan& plan, const rnn::Shape& part) {

@@ -43,7 +43,8 @@ void add_plans(Plan plan, const Shape& shape, const Device& device, std::vector<
           ceil_div(int64_t(plan.groups_per_layer) * shape.layers(), plan.groups_at_once);
       if (waves >= fewest_waves) continue;
       fewest_waves = waves;
-      plan.cycles = estimate_cycles(plan, shape, device, kPlannedSteps);
+      plan.cycles =
+          compact_margin(shape.format) * estimate_cycles(plan, shape, device, kPlannedSteps);
       found.push_back(plan);
     }
   }

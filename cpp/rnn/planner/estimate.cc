@@ -111,9 +111,10 @@ float compact_cycles(const Plan& plan, const Shape& shape, int steps, const Cost
   const float cells =
       (shape.gates + 1) * plan.units_per_thread * cost.gate[pass] * (exact ? cost.exact_cell : 1);
   const float own = sequence_kilobytes(shape, plan.resident_blocks * plan.rows * plan.units);
-  const float on_chip = cost.latency[pass] + chain * cost.chain + warps * chain * cost.load +
-                        ceil_div(warps, 4) * (gemm + cells + cost.warp[pass]) +
-                        own * cost.own_kilobyte[pass];
+  const float on_chip =
+      cost.latency[pass] + chain * cost.chain + warps * chain * cost.load +
+      ceil_div(warps, 4) * (gemm + cells + cost.warp[pass]) + own * cost.own_kilobyte[pass] +
+      (element_bytes(shape.format) == 4) * plan.units_per_thread * cost.float32_unit[pass];
 
   const int64_t groups = int64_t(plan.groups_per_layer) * shape.layers();
   const float waves = ceil_div(groups, plan.groups_at_once);

@@ -60,17 +60,22 @@ struct Costs {
 
   // The compact kernel
   struct Compact {
-    float latency[2] = {137, 86.3}, chain = 9.25, mma[2] = {0.525, 0.599}, exact_mma = 37.3,
-          load = 2.80;
-    float gate[2] = {15.7, 21.4}, exact_cell = 1.25, warp[2] = {48.8, 27.1};
-    float own_kilobyte[2] = {5.53, 15.7}, global_kilobyte = 0.486, fetch = 405;
-    float launch = 8072, wave = 4794, piece = 3.19, packed_kilobyte = 58.3;
+    float latency[2] = {132, 85.9}, chain = 9.01, mma[2] = {0.379, 0.449}, exact_mma = 50.9,
+          load = 2.83;
+    float gate[2] = {15.9, 21.7}, exact_cell = 1.19, warp[2] = {50.7, 26.7};
+    float own_kilobyte[2] = {5.23, 15.7}, global_kilobyte = 0.486, fetch = 405;
+    float float32_unit[2] = {9.69, 1.92};  // more for each of a thread's units
+    float launch = 7993, wave = 4807, piece = 1.79, packed_kilobyte = 64.5;
   } compact;
 };
 
 // Plans are chosen for a sequence of this length, whatever the real one. Then a new length needs no
 // new kernel.
 constexpr int kPlannedSteps = 128;
+
+// The gain that a compact plan must promise. In float32, near estimates are often in the wrong
+// order.
+inline float compact_margin(Format format) { return element_bytes(format) == 4 ? 1.1f : 1.f; }
 
 float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
                       const Costs& cost = {});
