@@ -9,7 +9,7 @@ import argparse
 import multiprocessing
 import os
 import pathlib
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import conftest
 import jax
@@ -241,8 +241,9 @@ def main():
         wanted = [*range(arguments.cases), *range(FIRST_STEP, FIRST_STEP + arguments.steps)]
         seeds, failures = [seed for seed in wanted if seed not in passed], 0
         with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
-            for line in pool.map(run_case, seeds):
-                print(line, file=log)
+            # In any order, or a case that hangs would keep all later ones from the log.
+            for job in as_completed([pool.submit(run_case, seed) for seed in seeds]):
+                print(line := job.result(), file=log)
                 if " FAILED " in line:
                     failures += 1
                     print(line, flush=True)
