@@ -43,7 +43,7 @@ def every_kind(card):
         recurrent("rnn", 2000, 6000),
         generated("norm_gru", 16, 256),
         generated("two_products", 16, 32),
-        generated("leaky", 256, 2048),
+        generated("leaky", 512, 1024),
         generated("min_gru", 4, 64, jnp.float32),
         convolution(3, 64, 64, activation="gelu"),
         convolution(3, 32, 128, dtype=jnp.float32, resets=True),
