@@ -13,6 +13,12 @@ constexpr uint32_t kTag = 1;
 
 __device__ inline uint32_t tag_of(int round) { return ~round >> 1 & 1; }
 
+// A whole warp polls, and leaves the loop as one. If its lanes left one by one, ptxas could fail to
+// bring them together again, and the warp would then count twice at its next barrier.
+__device__ inline bool any_lane_lacks(uint32_t missing) {
+  return __any_sync(ptx::kAllLanes, missing & kTag);
+}
+
 // Rounds `x` so that as an Element it has no need of its lowest bit.
 template <class Element>
 __device__ inline float spare_a_bit(float x) {
@@ -47,7 +53,7 @@ __device__ inline void collect(Packet (&packets)[kMost], const char* from, int s
     }
 #pragma unroll
     for (int i = 0; i < kMost; ++i) missing |= packets[i].words[0] ^ tag;
-  } while (missing & kTag);
+  } while (any_lane_lacks(missing));
 }
 
 // Brings `count` packets, at most kMost, into shared memory. They lie kStride apart on both sides.
@@ -71,8 +77,8 @@ struct Delivery {
     while (true) {
       uint32_t missing = 0;
       each([&](int at) { missing |= ptx::load_shared<uint32_t>(to + at) ^ tag_of(round); });
-      if (!(missing & kTag)) return;
-      start();
+      if (!any_lane_lacks(missing)) return;
+      if (missing & kTag) start();
       ptx::cp_async_wait_group<0>();
     }
   }
