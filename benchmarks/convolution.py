@@ -240,6 +240,7 @@ class Dropout:
 _MAMBA = Convolution("mamba", 8, 4096, 2048, 2048, 4, (3, 0), groups=2048)
 _CONFORMER = Convolution("conformer", 32, 1000, 512, 512, 31, (15, 15), groups=512)
 _TCN = Convolution("tcn", 32, 4096, 64, 64, 3, (32, 0), dilation=16)
+_VOCODER = Convolution("vocoder", 16, 65_536, 32, 32, 7, (9, 9), dilation=3)
 CASES = [
     _MAMBA,
     _CONFORMER,
@@ -249,7 +250,7 @@ CASES = [
     Convolution("whisper", 16, 3000, 80, 512, 3, (1, 1), forced=True),
     Convolution("downsample", 16, 8000, 512, 512, 3, stride=2, forced=True),
     Convolution("upsample", 16, 256, 512, 256, 16, (4, 4), stride=8, transposed=True, forced=True),
-    Convolution("vocoder", 16, 65_536, 32, 32, 7, (9, 9), dilation=3),
+    _VOCODER,
     Convolution("discriminator", 32, 8192, 64, 256, 41, (20, 20), stride=4, groups=16),
     Convolution("genome", 256, 1000, 4, 320, 8),
     Convolution("sensors", 128, 5000, 12, 64, 15, (7, 7)),
@@ -261,7 +262,7 @@ CASES = [
     ),
     *(
         dataclasses.replace(c, name=f"{c.name}-channels-first", channels_first=True)
-        for c in (_CONFORMER, _TCN)
+        for c in (_CONFORMER, _TCN, _MAMBA, _VOCODER)
     ),
     dataclasses.replace(_MAMBA, name="mamba-silu", silu=True),
     StreamingStep("mamba-step", 8, 2048, 4),

@@ -62,12 +62,14 @@ void bind_sizes(nb::module_& module) {
   module.attr("vector_bytes") = kVectorBytes;
   module.attr("ctc_strip_pairs") = ctc::kStripPairs;
   module.attr("ctc_edge_floats") = ctc::kEdgeFloats;
-  nb::class_<conv::Layer>(module, "ConvLayer").def(nb::init<int, int, int, int, int, int>());
+  nb::class_<conv::Layer>(module, "ConvLayer").def(nb::init<int, int, int, int, int, int, bool>());
   module.def("conv_fits_narrow", conv::fits_narrow);
   module.def("conv_narrow_weight_blocks", conv::narrow_weight_blocks);
   module.def("conv_dense_weight_blocks", conv::dense_weight_blocks);
   module.def("conv_depthwise_weight_blocks", conv::depthwise_weight_blocks);
   module.def("conv_fits_depthwise", conv::fits_depthwise);
+  module.def("conv_fits_channels_first_depthwise", conv::fits_channels_first_depthwise);
+  module.def("conv_channels_first_weight_blocks", conv::channels_first_weight_blocks);
   module.def("conv_fits_shallow", conv::fits_shallow);
   module.def("conv_fuses_activation", conv::fuses_activation);
 }

@@ -86,10 +86,11 @@ def convolution(
             return so.causal_conv1d(x, kernel, resets=np.zeros(x.shape[:2], bool), **how)[0]
         return so.conv1d(x, kernel, padding="SAME", **how)
 
+    order = -1 if options.get("channels_first") else 1
     return (
         layer,
-        array(2, steps, inputs, dtype=dtype),
-        array(taps, inputs // groups, outputs, dtype=dtype),
+        array(2, *(steps, inputs)[::order], dtype=dtype),
+        array(*(taps, inputs // groups, outputs)[::order], dtype=dtype),
     )
 
 

@@ -135,6 +135,8 @@ def convolution(draw, implementation, large):
         normal(1, taps, inputs, outputs * groups, scale=(taps * inputs) ** -0.5),
         normal(2, channels[1]),
     )
+    if function != "causal_conv1d" and draw.one("channels first", False, True):
+        args, options = (x.mT, args[1].T, args[2]), options | {"channels_first": True}
     check_against_float64(
         lambda *a, **how: getattr(so, function)(*a, **options, **how), args, implementation, format
     )

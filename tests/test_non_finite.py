@@ -124,8 +124,9 @@ CONVOLUTIONS = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bfloat16", "float16", "highest"])
+@pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_a_convolution_spreads_them_only_along_its_taps(name, format):
+def test_a_convolution_spreads_them_only_along_its_taps(name, format, channels_first):
     (inputs, outputs, taps, options), (dtype, precision, _, tolerance) = (
         CONVOLUTIONS[name],
         FORMATS[format],
@@ -136,7 +137,10 @@ def test_a_convolution_spreads_them_only_along_its_taps(name, format):
     x[0, 100, 0], x[1, 200, inputs // 2], x[1, -1, -1] = np.nan, np.inf, np.nan
 
     def function(x, kernel):
-        return so.conv1d(x, kernel, bias, precision=precision, implementation="cuda", **options)
+        how = {"precision": precision, "implementation": "cuda"} | options
+        if channels_first:
+            return so.conv1d(x.mT, kernel.T, bias, channels_first=True, **how).mT
+        return so.conv1d(x, kernel, bias, **how)
 
     dy = random_cotangents(function, (x, kernel))
     dy[0, 70, 3] = -np.inf

@@ -76,7 +76,12 @@ void sum_by_tiles(const Problem& p, const WeightSums& sums, Stream& stream) {
 // A narrow kernel's tiles end with each example, so short ones go to the other if it can take them.
 template <class Narrow, class Tiles>
 void choose(const Problem& p, bool fits, Stream& stream, Narrow narrow, Tiles tiles) {
-  if (!may_be_narrow(p) || !fits) return tiles();
+  fits = fits && may_be_narrow(p);
+  if (p.output.channels_first) {
+    if (!fits) throw std::runtime_error("this dense layer has no kernel for channels first");
+    return narrow();
+  }
+  if (!fits) return tiles();
   const Layer layer = layer_of(p);
   if (2 * layer.inputs % kVectorBytes || 2 * layer.outputs % kVectorBytes) return narrow();
   stream.by_length(p.output.steps >= 192, narrow, tiles);

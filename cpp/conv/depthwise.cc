@@ -129,6 +129,7 @@ void toeplitz_gradients(const GradientArguments& arguments, Stream& stream) {
 }  // namespace
 
 void run_depthwise(const Problem& p, const Pass& pass, Stream& stream) {
+  if (p.output.channels_first) return run_channels_first_depthwise(p, pass, stream);
   const auto by_window = [&] { window_pass(p, pass, stream); };
   if (!suits_toeplitz(p, toeplitz::kPassBytes, stream.device())) return by_window();
   stream.by_length(fills_toeplitz_tiles(p), [&] { toeplitz_pass(p, pass, stream); }, by_window);
@@ -139,6 +140,7 @@ void depthwise_gradients(const GradientArguments& arguments, Stream& stream) {
   if (input.pass.activation != Activation::kNone &&
       !(input.data && fuses_activation(p.taps, p.stride, p.input.channels)))
     throw std::runtime_error("this activation's gradient cannot be fused");
+  if (p.output.channels_first) return channels_first_depthwise_gradients(arguments, stream);
   const auto by_window = [&] { window_gradients(arguments, stream); };
   if (!suits_toeplitz(p, toeplitz::kGradientBytes, stream.device()) ||
       toeplitz::reach_behind(p, true) < 0)

@@ -5,13 +5,16 @@
 namespace seqops::conv {
 namespace {
 
-Side side_of(const Buffer<AnyFloat>& data, const In<int32_t>& lengths) {
-  return {data.data(), int(data.size(1)), int(data.size(2)), lengths.data()};
+Side side_of(const Buffer<AnyFloat>& data, const In<int32_t>& lengths, bool channels_first) {
+  return {data.data(), int(data.size(1 + channels_first)), int(data.size(2 - channels_first)),
+          lengths.data(), channels_first};
 }
 
-// `x` is either side.
-Problem problem_of(const Call& call, const In<AnyFloat>& x, Side input, Side output,
-                   const In<int32_t>& starts) {
+// `x` is the side that the call reads first, which is the output side if `transposed`.
+Problem problem_of(const Call& call, const In<AnyFloat>& x, const Buffer<AnyFloat>& other,
+                   const In<int32_t>& input_lengths, const In<int32_t>& output_lengths,
+                   const In<int32_t>& starts, bool transposed = false) {
+  const Buffer<AnyFloat>& read = x;
   return {.format = x.format(call.integer("exact")),
           .instances = int(x.instances()),
           .rows = int(x.rows()),
@@ -19,9 +22,12 @@ Problem problem_of(const Call& call, const In<AnyFloat>& x, Side input, Side out
           .stride = int(call.integer_or("stride", 1)),
           .dilation = int(call.integer("dilation")),
           .padding = int(call.integer("padding")),
-          .groups = int(call.integer("bands")),  // as released programs name it
-          .input = input,
-          .output = output,
+          // Released programs name the groups "bands".
+          .groups = int(call.integer(call.has("groups") ? "groups" : "bands")),
+          .input = side_of(transposed ? other : read, input_lengths,
+                           call.integer_or("input_channels_first", 0)),
+          .output = side_of(transposed ? read : other, output_lengths,
+                            call.integer_or("output_channels_first", 0)),
           .starts = starts.data()};
 }
 
@@ -39,9 +45,7 @@ void pass(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths, In<int32_
           In<int32_t> starts, In<AnyFloat> weights, In<float> bias, Out<AnyFloat> y,
           Out<AnyFloat> before_activation) {
   const bool transposed = call.integer("transposed");
-  const Buffer<AnyFloat>&read = x, &written = y;
-  kRun(problem_of(call, x, side_of(transposed ? written : read, input_lengths),
-                  side_of(transposed ? read : written, output_lengths), starts),
+  kRun(problem_of(call, x, y, input_lengths, output_lengths, starts, transposed),
        {transposed, weights.data(), bias.data(), activation_of(call), before_activation.data()},
        call.stream);
 }
@@ -49,9 +53,8 @@ void pass(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths, In<int32_
 void dense_weights(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths,
                    In<int32_t> output_lengths, In<int32_t> starts, In<AnyFloat> dy,
                    Out<float> sums) {
-  dense_weight_sums(
-      problem_of(call, x, side_of(x, input_lengths), side_of(dy, output_lengths), starts),
-      {int(sums.size(0)), sums.data()}, call.stream);
+  dense_weight_sums(problem_of(call, x, dy, input_lengths, output_lengths, starts),
+                    {int(sums.size(0)), sums.data()}, call.stream);
 }
 
 void depthwise_weights(const Call& call, In<AnyFloat> x, In<int32_t> input_lengths,
@@ -59,11 +62,10 @@ void depthwise_weights(const Call& call, In<AnyFloat> x, In<int32_t> input_lengt
                        In<AnyFloat> weights, std::optional<In<float>> bias, Out<float> sums,
                        Out<AnyFloat> dx) {
   const Pass forward{false, weights.data(), bias ? bias->data() : nullptr, activation_of(call)};
-  depthwise_gradients(
-      {problem_of(call, x, side_of(x, input_lengths), side_of(dy, output_lengths), starts),
-       {int(sums.size(0)), sums.data()},
-       {forward, dx.data()}},
-      call.stream);
+  depthwise_gradients({problem_of(call, x, dy, input_lengths, output_lengths, starts),
+                       {int(sums.size(0)), sums.data()},
+                       {forward, dx.data()}},
+                      call.stream);
 }
 
 }  // namespace

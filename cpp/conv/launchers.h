@@ -9,6 +9,7 @@ namespace seqops::conv {
 // A layer's sizes, with the channels of one group.
 struct Layer {
   int taps, stride, dilation, groups, inputs, outputs;
+  bool channels_first;
   auto operator<=>(const Layer&) const = default;
 };
 
@@ -18,7 +19,8 @@ inline Layer layer_of(const Problem& p) {
           p.dilation,
           p.groups,
           p.input.channels / p.groups,
-          p.output.channels / p.groups};
+          p.output.channels / p.groups,
+          p.output.channels_first};
 }
 
 // Layers of 16 bits without starts, if they fit.
@@ -43,6 +45,12 @@ bool fits_depthwise(int stride, int dilation);
 bool fuses_activation(int taps, int stride, int channels);
 // About how many blocks one split of the weight gradient takes, if two run on an SM at once.
 int64_t depthwise_weight_blocks(int taps, int channels, int element_bytes);
+
+// What those two call for data that is channels first.
+void run_channels_first_depthwise(const Problem& problem, const Pass& pass, Stream& stream);
+void channels_first_depthwise_gradients(const GradientArguments& arguments, Stream& stream);
+bool fits_channels_first_depthwise(int taps, int stride, int dilation, int padding);
+int64_t channels_first_weight_blocks(int taps, int channels);
 
 // Forward only, and for one group.
 void run_shallow(const Problem& problem, const Pass& pass, Stream& stream);

@@ -14,10 +14,12 @@ constexpr float kMmaCycles = 1.65f, kSharedBytesPerCycle = 128, kGlobalBytesPerC
 constexpr float kStageCycles = 300;
 constexpr int kMostTiles = 16, kMostGradientTiles = 18;  // of accumulators in a warp
 
-// With more channels on both sides, the dense kernels' tiles are full enough.
+// With more channels on both sides, the dense kernels' tiles are full enough. But they would need
+// transposed copies of data that is channels first.
 bool is_narrow(const Layer& layer) {
-  return std::min(layer.inputs, layer.outputs) <= 48 && layer.inputs % 2 == 0 &&
-         layer.outputs % 2 == 0 && int64_t(layer.taps) * layer.inputs * layer.outputs <= 1 << 16 &&
+  return (std::min(layer.inputs, layer.outputs) <= 48 || layer.channels_first) &&
+         layer.inputs % 2 == 0 && layer.outputs % 2 == 0 &&
+         int64_t(layer.taps) * layer.inputs * layer.outputs <= 1 << 16 &&
          int64_t(layer.taps) * layer.dilation <= 4096 && layer.stride <= 32;
 }
 
@@ -63,7 +65,7 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
     if (plan.column_chunks > 1 && (plan.row_tiles > 2 || plan.row_tiles * plan.column_tiles > 8))
       return;
     if (plan.span.lines_at_once() == 0) return;
-    const bool is_whole = groups == layer.groups;
+    const bool is_whole = groups == layer.groups || layer.channels_first;
     const float gemm = plan.column_chunks * plan.steps() * kNarrowWarps *
                        step_cycles(plan.row_tiles, plan.column_tiles);
     const float stage =
@@ -99,7 +101,7 @@ std::optional<NarrowGradientPlan> search_gradients(const Layer& layer) {
     plan.column_chunks = ceil_div(plan.output.channels, 8 * plan.column_tiles);
     plan.splits = kNarrowWarps / plan.warps_per_split();
     if (!plan.splits || !plan.input.lines_at_once() || !plan.output.lines_at_once()) return;
-    const bool is_whole = groups == layer.groups;
+    const bool is_whole = groups == layer.groups || layer.channels_first;
     const float gemm = ceil_div(positions / 16, plan.splits) * kNarrowWarps *
                        step_cycles(plan.row_tiles, plan.column_tiles);
     const float stage = (gemm + kStageCycles) / groups +
@@ -135,6 +137,13 @@ const std::optional<NarrowGradientPlan>& gradient_plan(const Layer& layer) {
   return known.get(layer, [&] { return search_gradients(layer); });
 }
 
+std::string copier_for(const Side& side, const Span& span, const Stream& stream) {
+  if (side.channels_first)
+    return instantiation("conv::TransposingCopier", span.channels, span.stride);
+  stream.require_aligned(span.copy_bytes(), {side.data});
+  return instantiation("conv::SpanCopier", span.copy_bytes());
+}
+
 }  // namespace
 
 bool fits_narrow(const Layer& layer, bool transposed) {
@@ -150,9 +159,11 @@ void run_narrow(const Problem& p, const Pass& pass, Stream& stream) {
   const NarrowPlan& plan = pass_plan(layer_of(p), pass.transposed).value();
   const Side &read = pass.transposed ? p.output : p.input,
              &write = pass.transposed ? p.input : p.output;
-  const int run = std::min(access_bytes(2 * write.channels / p.groups) / 2,
-                           2 * (plan.column_tiles & -plan.column_tiles));
-  stream.require_aligned(plan.span.copy_bytes(), {read.data});
+  if (write.channels_first && plan.phases > 1)
+    throw std::runtime_error("a transposed pass with a stride cannot write channels first");
+  const int run = write.channels_first ? 2
+                                       : std::min(access_bytes(2 * write.channels / p.groups) / 2,
+                                                  2 * (plan.column_tiles & -plan.column_tiles));
   stream.require_aligned(2 * run, {write.data, pass.before_activation});
   const int rows = ceil_div(write.steps + p.padding % plan.phases, plan.phases);
   const int tiles_per_row = ceil_div(rows, plan.rows());
@@ -160,24 +171,24 @@ void run_narrow(const Problem& p, const Pass& pass, Stream& stream) {
   const int parts =
       std::min<int64_t>(std::max<int64_t>(2 * stream.device().multiprocessors / layers, 1),
                         grid_size(int64_t(p.rows) * tiles_per_row));
-  stream.launch({"conv/kernels/narrow.cuh",
-                 instantiation("conv::narrow_convolution", math_name(p.format), pass.transposed,
-                               plan.span.copy_bytes(), plan.row_tiles, plan.column_tiles, run,
-                               activation_name(pass))},
-                {layers * parts, kNarrowThreads, plan.shared_bytes()},
-                NarrowArguments{p, pass, plan, tiles_per_row, parts});
+  stream.launch(
+      {"conv/kernels/narrow.cuh",
+       instantiation("conv::narrow_convolution", math_name(p.format), pass.transposed,
+                     copier_for(read, plan.span, stream), plan.row_tiles, plan.column_tiles, run,
+                     write.channels_first, activation_name(pass))},
+      {layers * parts, kNarrowThreads, plan.shared_bytes()},
+      NarrowArguments{p, pass, plan, tiles_per_row, parts});
 }
 
 void narrow_weight_sums(const Problem& p, const WeightSums& sums, Stream& stream) {
   const NarrowGradientPlan& plan = gradient_plan(layer_of(p)).value();
-  stream.require_aligned(plan.input.copy_bytes(), {p.input.data});
-  stream.require_aligned(plan.output.copy_bytes(), {p.output.data});
   stream.require_aligned(2 * sizeof(float), {sums.data});
   grid_size(int64_t(p.rows) * ceil_div(p.output.steps, plan.output.lines));
   stream.launch(
       {"conv/kernels/narrow_weights.cuh",
-       instantiation("conv::narrow_weight_gradient", math_name(p.format), plan.input.copy_bytes(),
-                     plan.output.copy_bytes(), plan.row_tiles, plan.column_tiles)},
+       instantiation("conv::narrow_weight_gradient", math_name(p.format),
+                     copier_for(p.input, plan.input, stream),
+                     copier_for(p.output, plan.output, stream), plan.row_tiles, plan.column_tiles)},
       {int64_t(p.instances) * sums.splits * narrow_weight_blocks(layer_of(p)), kNarrowThreads,
        plan.shared_bytes()},
       NarrowGradientArguments{p, sums, plan});

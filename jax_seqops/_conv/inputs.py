@@ -56,6 +56,7 @@ class Inputs:
             self.transposed,
             activation,
             exact,
+            self.channels_first,
         )
         operands: dict[str, Any] = {"x": self.x, "lengths": self.lengths} | changed
         out = convolution_op(config, implementation, kernel=self.kernel, bias=self.bias, **operands)

@@ -125,6 +125,8 @@ class Dense(Kernels):
     """On tensor cores. A group's channels are padded to whole vector accesses, or for a pass that
     fits the narrow kernels to an even number."""
 
+    channels_first = False
+
     def _by_group(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.config.groups, x.shape[-1] // self.config.groups)
 
@@ -142,7 +144,7 @@ class Dense(Kernels):
         config, (taps, inputs, groups, outputs) = self.config, self._by_group(self.kernel).shape
         channels = (numerics.round_up(n, 2) for n in (inputs, outputs))
         return extension.kernels().ConvLayer(
-            taps, config.stride, config.dilation, groups, *channels
+            taps, config.stride, config.dilation, groups, *channels, self.channels_first
         )
 
     def is_narrow(self, transposed: bool) -> bool:
@@ -204,6 +206,11 @@ class Depthwise(Kernels):
     def cross(self, x: jax.Array, steps: int, **options: Any) -> list[jax.Array]:
         return self._pass("conv_depthwise", x, (steps, x.shape[2]), self.kernel, **options)
 
+    def weight_blocks(self) -> int:
+        taps, _, channels = self.kernel.shape
+        size = self.kernel.dtype.itemsize
+        return extension.kernels().conv_depthwise_weight_blocks(taps, channels, size)
+
     def _sum(
         self,
         inputs: jax.Array,
@@ -212,12 +219,8 @@ class Depthwise(Kernels):
         **attributes: Any,
     ) -> tuple[Any, ...]:
         """`others` starts with the kernel, or with `None` if the input gradient is not wanted."""
-        taps, _, channels = self.kernel.shape
-        tiles = extension.kernels().conv_depthwise_weight_blocks(
-            taps, channels, inputs.dtype.itemsize
-        )
         results = [
-            self._partial_sums(outputs, taps, tiles, 128),
+            self._partial_sums(outputs, self.kernel.shape[0], self.weight_blocks(), 128),
             None if others[0] is None else Result(inputs.shape[1:], inputs.dtype),
         ]
         total, d_inputs = self._call(

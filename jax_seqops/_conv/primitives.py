@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_seqops._conv import kernels, reference, routing, segments
+from jax_seqops._conv import channels_first, kernels, reference, routing, segments
 from jax_seqops._conv.reference import ACTIVATIONS, Config
 from jax_seqops._core import numerics
 from jax_seqops._core.ffi import Launcher
@@ -29,7 +29,10 @@ def _saved(config: Config, shapes: dict[str, Any]) -> Results:
 def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kernels:
     ours = kernels.choose(config, launch, operands)
     routed = ours if launch.required else routing.route(ours)
-    return segments.within_memory(ours, operands["x"]) if routed is ours else routed
+    if routed is not ours:
+        return routed
+    x = operands["x"]
+    return segments.within_memory(channels_first.without_transposing(ours, x), x)
 
 
 def _forward(

@@ -36,6 +36,8 @@ class Config:
     transposed: bool = False
     activation: str | None = None
     exact: bool = False
+    channels_first: bool = False
+    """Whether the caller's data is. It changes no shape, only which kernels run."""
 
 
 def _convolve_by_taps(config: Config, x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:

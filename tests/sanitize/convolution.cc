@@ -100,6 +100,32 @@ void depthwise_layers(Format format, Stream& stream) {
   }
 }
 
+void channels_first_layers(Format format, Stream& stream) {
+  if (format == Format::kFloat32) return;
+  for (const Sizes& sizes : {Sizes{131, 12, 12, 4, 3, 1, 1, 12},
+                             {203, 9, 9, 31, 15, 1, 1, 9},
+                             {2200, 3, 3, 3, 20, 1, 37, 3},
+                             {301, 12, 22, 15, 7},
+                             {300, 64, 64, 3, 16, 1, 16},
+                             {830, 32, 64, 41, 20, 4, 1, 8}}) {
+    Case layer(format, sizes);
+    Problem& p = layer.p;
+    p.input.channels_first = p.output.channels_first = true;
+    if (sizes.groups == sizes.input) {
+      run_depthwise(p, layer.forward, stream);
+      const bool fuses = fuses_activation(p.taps, p.stride, sizes.input);
+      const Pass pass = fuses ? layer.forward : Pass{.weights = layer.forward.weights};
+      void* input_gradient = layer.buffers.elements(format, kRows * sizes.steps * sizes.input);
+      depthwise_gradients({p, layer.sums, {pass, input_gradient}}, stream);
+    } else if (element_bytes(format) == 2) {
+      run_dense(p, layer.forward, stream);
+      dense_weight_sums(p, layer.sums, stream);
+      p.input.channels_first = p.stride == 1;
+      run_dense(p, layer.transposed, stream);
+    }
+  }
+}
+
 void few_channel_layers(Format format, Stream& stream) {
   const int wide = 16 / element_bytes(format);
   for (const bool starts : {false, true}) {

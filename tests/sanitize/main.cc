@@ -18,6 +18,7 @@ int main(int count, char** arguments) {
       {"dense", conv::dense_layers},
       {"narrow", conv::narrow_layers},
       {"depthwise", conv::depthwise_layers},
+      {"channels-first", conv::channels_first_layers},
       {"few-channels", conv::few_channel_layers},
       {"ctc", ctc::lattices},
       {"beam-search", decode::searches},

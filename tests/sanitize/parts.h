@@ -66,6 +66,7 @@ namespace conv {
 void dense_layers(Format format, Stream& stream);
 void narrow_layers(Format format, Stream& stream);
 void depthwise_layers(Format format, Stream& stream);
+void channels_first_layers(Format format, Stream& stream);
 void few_channel_layers(Format format, Stream& stream);
 }  // namespace conv
 

@@ -17,6 +17,7 @@ struct Side {
   void* data;
   int steps, channels;
   const int32_t* lengths;  // [G, B], or null. Beyond a length, reads and writes are zero.
+  bool channels_first;     // [G, B, C, T], which only the narrow and depthwise layers can have
 
   constexpr int length(int64_t row) const {
     return lengths ? std::clamp(lengths[row], 0, steps) : steps;
@@ -102,6 +103,30 @@ struct DepthwiseArguments {
 struct DepthwiseGradientArguments : GradientArguments {
   Spacing spacing;
   int runs, tap_runs;
+};
+
+// Depthwise layers that are channels first
+
+constexpr int kChannelWarps = 8;
+
+// Taps that lie close together share one window of positions.
+constexpr int taps_per_window(int dilation) { return dilation > 16 ? 1 : 32 / dilation + 1; }
+
+// How a channel's runs of positions are counted, through all its rows.
+struct Runs {
+  int per_row, per_split;
+  int rows_ahead, runs_ahead;  // of the run that is prefetched; one of them is 0
+};
+
+struct ChannelsFirstArguments {
+  Problem problem;
+  Pass pass;
+  Runs runs;
+  int splits;
+};
+
+struct ChannelsFirstGradientArguments : GradientArguments {
+  Runs runs;
 };
 
 // Layers with few input channels

@@ -55,17 +55,25 @@ __device__ inline void through(Activation activation, const float (&x)[kCount],
   });
 }
 
+// Calls `store(array)` with `sums` as they go into that array: `data`, or the one that is saved.
+template <class Element, int kCount, class Store>
+__device__ __forceinline__ void activate_and_store(const Pass& pass, void* data,
+                                                   float (&sums)[kCount], Store store) {
+  if (pass.activation != Activation::kNone) {
+    if (pass.before_activation) store(static_cast<Element*>(pass.before_activation));
+    activate<sizeof(Element) == 4>(pass.activation, sums);
+  }
+  store(static_cast<Element*>(data));
+}
+
 // Stores `sums`, which include the bias, at offset `at`; or zeros, if that lies in the padding.
 template <class Element, int kCount>
 __device__ inline void finish(const Pass& pass, void* data, int64_t at, bool inside,
                               float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) sum = inside ? sum : 0.f;
-  if (pass.activation != Activation::kNone) {
-    if (pass.before_activation) store_as(static_cast<Element*>(pass.before_activation) + at, sums);
-    activate<sizeof(Element) == 4>(pass.activation, sums);
-  }
-  store_as(static_cast<Element*>(data) + at, sums);
+  activate_and_store<Element>(pass, data, sums,
+                              [&](Element* array) { store_as(array + at, sums); });
 }
 
 }  // namespace seqops::conv

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "conv/kernels/epilogue.cuh"
-#include "conv/kernels/span.cuh"
+#include "conv/kernels/transposing_span.cuh"
 
 namespace seqops::conv {
 
-// A lane's sums for a row are runs of kRun channels, which it stores as vectors.
-template <class Math, bool kTransposed, int kRowTiles, int kColumnTiles, int kRun>
+// A lane's sums for a row are runs of kRun channels, which it stores as vectors. To write channels
+// first, its two rows of an MMA are neighbouring positions, and it stores those as a pair.
+template <class Math, bool kTransposed, int kRowTiles, int kColumnTiles, int kRun,
+          bool kWritesChannelsFirst>
 class NarrowBlock {
   using Element = typename Math::Element;
   static constexpr int kFragmentBytes = NarrowPlan::kFragmentBytes;
@@ -88,7 +90,7 @@ class NarrowBlock {
   __device__ __forceinline__ void multiply(Accumulators& acc, uint32_t span, int channel_chunk,
                                            int column_chunk) const {
     const uint32_t a = span + group_ * plan_.span.group_bytes() +
-                       (first_row_ + threadIdx.x % 16) * plan_.span.pitch();
+                       (first_row_ + row_of(threadIdx.x % 16)) * plan_.span.pitch();
     const int chunk = (group_ * plan_.channel_chunks + channel_chunk) * plan_.column_chunks;
     const uint32_t b = weights_of((chunk + column_chunk) * plan_.steps());
     if (kTransposed && plan_.head_granules()) {
@@ -115,6 +117,16 @@ class NarrowBlock {
       const int channel = (first_group_ + group_) * width_ + own;
       const auto bias = ptx::load_shared<Pack<float, kRun>>(
           shared_ + plan_.bias_start() + 4 * (group_ * plan_.columns() + first_column));
+      if constexpr (kWritesChannelsFirst) {
+#pragma unroll
+        for (int i = 0; i < kRun * kRowTiles; ++i) {
+          const int c = i / kRowTiles, m = i % kRowTiles;
+          store_pair(acc[m][tile][c] + bias[c], acc[m][tile][2 + c] + bias[c],
+                     (row * write_.channels + channel + c) * write_.steps,
+                     first + first_row_ + 16 * m + threadIdx.x % 32 / 4 * 2, length);
+        }
+        continue;
+      }
       const int phases = kTransposed ? plan_.phases : 1;
       const int first_t = first + (first_row_ + threadIdx.x % 32 / 4) * phases + phase;
       const int64_t origin = (row * write_.steps + first_t) * write_.channels + channel;
@@ -124,16 +136,41 @@ class NarrowBlock {
         float sums[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
-          sums[i] = acc[line / 2][tile + i / 2][line % 2 * 2 + i % 2] + bias[i];
-        if (uint32_t(t) < write_.steps) {
-          finish<Element>(pass_, write_.data, origin + int64_t(further) * write_.channels,
-                          t < length, sums);
-        }
+          sums[i] = t < length ? acc[line / 2][tile + i / 2][line % 2 * 2 + i % 2] + bias[i] : 0.f;
+        // The compiler would split a plain store here into words.
+        activate_and_store<Element>(pass_, write_.data, sums, [&](Element* array) {
+          ptx::store_global_if(uint32_t(t) < write_.steps,
+                               array + origin + int64_t(further) * write_.channels,
+                               Pack<Element, kRun>::of(sums));
+        });
       }
     }
   }
 
  private:
+  // The row of the GEMM that an MMA has in its row `m`. Rows m and m + 8 make a pair. The later
+  // four pairs are in reverse order, so that the eight rows of one load lie in different banks.
+  __device__ static int row_of(int m) {
+    return kWritesChannelsFirst ? m % 8 * 2 + (m / 8 ^ m / 4 % 2) : m;
+  }
+
+  // The sums of an MMA's rows m and m + 8, for positions t and t + 1 of the sequence at `origin`.
+  __device__ __forceinline__ void store_pair(float lower, float upper, int64_t origin, int t,
+                                             int length) const {
+    const bool reversed = threadIdx.x % 32 >= 16;
+    float sums[] = {reversed ? upper : lower, reversed ? lower : upper};
+    sums[0] = t < length ? sums[0] : 0.f, sums[1] = t + 1 < length ? sums[1] : 0.f;
+    activate_and_store<Element>(pass_, write_.data, sums, [&](Element* array) {
+      Element* to = ptx::base_pointer(array + origin) + t;
+      const auto pair = Pack<Element, 2>::of(sums);
+      // With an odd number of steps, every other sequence starts within a word.
+      const bool whole = write_.steps % 2 == 0, first = t < write_.steps;
+      ptx::store_global_if(whole && first, to, pair);
+      ptx::store_global_if(!whole && first, to, uint16_t(pair.words[0]));
+      ptx::store_global_if(!whole && t + 1 < write_.steps, to + 1, uint16_t(pair.words[0] >> 16));
+    });
+  }
+
   // The window's granule at a place along K, or -1 where the head or the rest ends in padding.
   __device__ int granule_at(int place) const {
     const int in_tail = place - 2 * plan_.head_steps();
@@ -192,11 +229,11 @@ class NarrowBlock {
   const uint32_t shared_;
 };
 
-template <class Math, bool kTransposed, int kCopyBytes, int kRowTiles, int kColumnTiles, int kRun,
-          Activation kActivation>
+template <class Math, bool kTransposed, class Copier, int kRowTiles, int kColumnTiles, int kRun,
+          bool kWritesChannelsFirst, Activation kActivation>
 __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     const __grid_constant__ NarrowArguments arguments) {
-  using Block = NarrowBlock<Math, kTransposed, kRowTiles, kColumnTiles, kRun>;
+  using Block = NarrowBlock<Math, kTransposed, kRowTiles, kColumnTiles, kRun, kWritesChannelsFirst>;
   const Problem& p = arguments.problem;
   const NarrowPlan& plan = arguments.plan;
   const Pass pass = specialised<kActivation>(arguments.pass);
@@ -205,7 +242,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
   const int first_group = digits.take(p.groups / plan.span.groups) * plan.span.groups;
   const int part = digits.take(arguments.parts), instance = digits.rest;
   const Block block(p, pass, plan, instance, first_group);
-  const SpanCopier<kCopyBytes> copier(plan.span, read, read.channels / p.groups, first_group);
+  Copier copier(plan.span, read, read.channels / p.groups, first_group);
   // Where the first row of the GEMM reads and writes.
   const int first_read =
       kTransposed ? p.padding / p.stride - (plan.taps - 1) * p.dilation : -p.padding;
@@ -232,8 +269,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     ptx::cp_async_commit_group();
   };
 
-  // No copy writes the rest of a granule that the channels do not fill.
-  if constexpr (kCopyBytes < kVectorBytes) {
+  if constexpr (!Copier::kFillsGranules) {
     for (int at = threadIdx.x * 16; at < plan.weights_start(); at += kNarrowThreads * 16)
       ptx::store_shared(spans + at, uint4{});
     __syncthreads();
@@ -248,7 +284,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     const Stage now = next;
     const bool is_last = ++next.channel_chunk == plan.channel_chunks;
     if (is_last) next = stage_at(tile += arguments.parts, 0);
-    ptx::cp_async_wait_group<0>();
+    copier.finish();
     __syncthreads();
     start_copy(next, slot ^ 1);
     const int first = now.first_row * plan.phases + first_written;

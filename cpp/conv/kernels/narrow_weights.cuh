@@ -2,7 +2,7 @@
 // memory with positions as lines, and ldmatrix transposes them.
 #pragma once
 
-#include "conv/kernels/span.cuh"
+#include "conv/kernels/transposing_span.cuh"
 
 namespace seqops::conv {
 
@@ -121,7 +121,7 @@ class NarrowGradientWarp {
   float acc_[kRowTiles][kColumnTiles][4] = {};
 };
 
-template <class Math, int kInputCopyBytes, int kOutputCopyBytes, int kRowTiles, int kColumnTiles>
+template <class Math, class InputCopier, class OutputCopier, int kRowTiles, int kColumnTiles>
 __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
     const __grid_constant__ NarrowGradientArguments arguments) {
   const Problem& p = arguments.problem;
@@ -132,8 +132,8 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
   const int outputs_per_group = plan.column_blocks * plan.output.channels;
   const int first_group = digits.take(p.groups / plan.input.groups) * plan.input.groups;
   const int part = digits.take(parts), instance = digits.rest;
-  const SpanCopier<kInputCopyBytes> inputs(plan.input, p.input, plan.input.channels, first_group);
-  const SpanCopier<kOutputCopyBytes> outputs(plan.output, p.output, outputs_per_group, first_group);
+  InputCopier inputs(plan.input, p.input, plan.input.channels, first_group);
+  OutputCopier outputs(plan.output, p.output, outputs_per_group, first_group);
   const uint32_t stages = ptx::shared_address(narrow_shared);
   const uint32_t tiles_per_row = ceil_div(p.output.steps, positions);
 
@@ -155,7 +155,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
   NarrowGradientWarp<Math, kRowTiles, kColumnTiles> warp(p, plan);
   for (uint32_t tile = part; tile < p.rows * tiles_per_row; tile += parts, slot ^= 1) {
     const int count = next;
-    ptx::cp_async_wait_group<0>();
+    inputs.finish(), outputs.finish();
     __syncthreads();
     next = start_copy(tile + parts, slot ^ 1);
     warp.add(stages + slot * plan.stage_bytes(), count);

@@ -12,6 +12,9 @@ extern __shared__ __align__(128) char narrow_shared[];
 template <int kBytes>
 class SpanCopier {
  public:
+  // Otherwise no copy writes the rest of a granule that the channels do not fill.
+  static constexpr bool kFillsGranules = kBytes == kVectorBytes;
+
   // The groups of `side` lie `group_channels` apart.
   __device__ SpanCopier(const Span& span, const Side& side, int group_channels, int first_group)
       : side_(side), step_(span.lines_at_once()), to_step_(step_ / span.stride * span.pitch()) {
@@ -35,6 +38,9 @@ class SpanCopier {
     for (int line = line_; line < lines_; line += step_, from += from_step, to += to_step_)
       ptx::cp_async<kBytes>(to, from, uint32_t(first + line) < length);
   }
+
+  // Ends the thread's share of the last copy, whose group the caller has committed.
+  __device__ void finish() const { ptx::cp_async_wait_group<0>(); }
 
  private:
   const Side& side_;

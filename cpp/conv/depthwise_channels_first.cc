@@ -1,0 +1,88 @@
+// Launches the depthwise kernels for data that is channels first.
+#include "conv/launchers.h"
+
+namespace seqops::conv {
+namespace {
+
+// The gradient's kernel has two registers for each tap.
+constexpr int kMostTaps = 33;
+// Each has its own code, and more would take seconds to compile.
+constexpr int kMostWindows = 8;
+// Beyond this many taps, the kernels are bound by arithmetic rather than by memory.
+constexpr int kMemoryBoundTaps = 8;
+
+int vector_width(const Problem& p) { return kVectorBytes / element_bytes(p.format); }
+
+// Runs start at a vector's boundary. Unless a side's rows all do too, they start before the row.
+int runs_per_row(const Problem& p, const Side& side, int positions, int run) {
+  const int width = vector_width(p), skew = side.steps % width ? width - 1 : 0;
+  return ceil_div(positions + skew, run);
+}
+
+// A warp prefetches about two turns ahead: in a long row, or else at the same place of a later one.
+Runs runs_for(const Problem& p, int per_row, int splits) {
+  const int per_split = round_up(ceil_div(int64_t(p.rows) * per_row, splits), 32);
+  grid_size(int64_t(per_split) * splits);
+  const bool is_long = per_row > 256;
+  return {per_row, per_split, is_long ? 0 : ceil_div(64, per_row), is_long ? 64 : 0};
+}
+
+Grid grid_for(const Problem& p, int splits) {
+  const int warps = grid_size(int64_t(p.instances) * splits * p.input.channels);
+  return {ceil_div<int64_t>(warps, kChannelWarps), 32 * kChannelWarps};
+}
+
+void require_fit(const Problem& p, const Pass& pass) {
+  if (pass.transposed || p.starts ||
+      !fits_channels_first_depthwise(p.taps, p.stride, p.dilation, p.padding))
+    throw std::runtime_error("this depthwise layer has no kernel for channels first");
+}
+
+}  // namespace
+
+// With more padding than the taps reach, some outputs would meet no input, and so miss the bias's
+// gradient.
+bool fits_channels_first_depthwise(int taps, int stride, int dilation, int padding) {
+  return taps <= kMostTaps && ceil_div(taps, taps_per_window(dilation)) <= kMostWindows &&
+         stride == 1 && dilation <= 1 << 16 && padding >= 0 && padding <= (taps - 1) * dilation;
+}
+
+void run_channels_first_depthwise(const Problem& p, const Pass& pass, Stream& stream) {
+  require_fit(p, pass);
+  stream.require_aligned(kVectorBytes, {p.input.data, p.output.data, pass.before_activation});
+  const int run = vector_width(p) * (p.taps > kMemoryBoundTaps ? 2 : 1);
+  const int runs = runs_per_row(p, p.output, p.output.steps, run);
+  // A warp takes a few turns, which repay loading the taps, if the card stays full.
+  const int64_t turns = ceil_div(int64_t(p.rows) * runs, 32);
+  const int64_t to_fill = ceil_div<int64_t>(64 * stream.device().multiprocessors,
+                                            std::max(int64_t(p.instances) * p.input.channels, 1L));
+  const int splits = std::max(std::min(to_fill, turns), ceil_div(turns, 16));
+  stream.launch({"conv/kernels/depthwise_channels_first.cuh",
+                 instantiation("conv::channels_first_convolution", element_name(p.format), p.taps,
+                               p.dilation, run, activation_name(pass))},
+                grid_for(p, splits),
+                ChannelsFirstArguments{p, pass, runs_for(p, runs, splits), splits});
+}
+
+void channels_first_depthwise_gradients(const GradientArguments& arguments, Stream& stream) {
+  const auto& [p, sums, input] = arguments;
+  require_fit(p, input.pass);
+  if (!input.pass.weights || !input.data)
+    throw std::runtime_error("channels first, the gradients come only all together");
+  stream.require_aligned(kVectorBytes, {p.input.data, p.output.data, input.data});
+  // The runs go on until their last tap has met every output, for the bias's gradient.
+  const int outputs_end = p.output.steps + (p.taps - 1) * p.dilation - p.padding;
+  const int runs = runs_per_row(p, p.input, std::max(p.input.steps, outputs_end), vector_width(p));
+  stream.launch({"conv/kernels/depthwise_channels_first.cuh",
+                 instantiation("conv::channels_first_gradients", element_name(p.format), p.taps,
+                               p.dilation, activation_name(input.pass))},
+                grid_for(p, sums.splits),
+                ChannelsFirstGradientArguments{arguments, runs_for(p, runs, sums.splits)});
+}
+
+// With few taps, about four blocks run on an SM at once.
+int64_t channels_first_weight_blocks(int taps, int channels) {
+  return ceil_div(channels, kChannelWarps * (taps > kMemoryBoundTaps ? 1 : 2));
+}
+
+}  // namespace seqops::conv
