@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stress
 from scan_cases import CELLS, arrays, check_cell, check_scan, with_gates
 from support import assert_equal
 
@@ -95,6 +96,12 @@ def test_the_code_and_limits_of_other_cards(card):
     """The L4's plan leaves lanes over in a warp, which the delays let fall behind the others."""
     with override(as_card=card, delays=True):
         check_cell("cuda", "bfloat16", "norm_lstm", 4, 9, 264)
+
+
+def test_a_warp_counts_once_at_the_barrier_after_polling():
+    """For this step, ptxas does not bring together lanes that leave a polling loop one by one."""
+    line = stress.run_case(1_000_223)
+    assert " passed " in line, line
 
 
 @pytest.mark.parametrize("scope", ["compact", "block", "cluster", "grid"])
