@@ -53,6 +53,7 @@ def every_kind(card):
         convolution(4, 64, 64, groups=64, activation="silu"),
         convolution(31, 64, 64, groups=64, dtype=jnp.float16),
         convolution(4, 8, 8, groups=8, channels_first=True),
+        convolution(9, 8, 8, groups=8, channels_first=True),
         ctc(256),
         beam_search(),
         dropout(),

@@ -21,6 +21,8 @@ import jax_seqops as so
 # name: (steps, channels in, channels out, taps, options). Most rows start within a vector.
 DEPTHWISE = {
     "many taps": (203, 9, 9, 31, {"padding": (15, 15)}),
+    "long, with three chunks": (5003, 8, 8, 15, {"dilation": 4, "padding": (29, 27)}),
+    "unlike rows": (203, 8, 8, 31, {"padding": (15, 14)}),
     "round": (256, 8, 8, 9, {"padding": (8, 0), "activation": "gelu"}),
     "causal": (131, 12, 12, 4, {"padding": (3, 0), "activation": "silu"}),
     "valid": (150, 8, 8, 7, {}),

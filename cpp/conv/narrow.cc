@@ -58,7 +58,7 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
     plan.slabs = kNarrowWarps / groups;
     plan.column_chunks = ceil_div(plan.phases * width, 8 * plan.column_tiles);
     const int lines = (plan.rows() - 1) * stride + (plan.taps - 1) * layer.dilation + 1;
-    plan.span = {groups, read / plan.channel_chunks, lines, stride};
+    plan.span = {groups, read / plan.channel_chunks, lines, stride, layer.channels_first};
     // Between channel chunks the accumulators must stay as they are.
     if (plan.channel_chunks > 1 && (plan.column_chunks > 1 || plan.head_granules())) return;
     // Where a line is written in several column chunks, small tiles were measured to be faster.
@@ -96,8 +96,8 @@ std::optional<NarrowGradientPlan> search_gradients(const Layer& layer) {
   Cheapest<NarrowGradientPlan> best;
   const auto consider = [&](int groups, int positions) {
     const int lines = (positions - 1) * layer.stride + (layer.taps - 1) * layer.dilation + 1;
-    plan.input = {groups, layer.inputs, lines, layer.stride};
-    plan.output = {groups, layer.outputs / plan.column_blocks, positions, 1};
+    plan.input = {groups, layer.inputs, lines, layer.stride, layer.channels_first};
+    plan.output = {groups, layer.outputs / plan.column_blocks, positions, 1, layer.channels_first};
     plan.column_chunks = ceil_div(plan.output.channels, 8 * plan.column_tiles);
     plan.splits = kNarrowWarps / plan.warps_per_split();
     if (!plan.splits || !plan.input.lines_at_once() || !plan.output.lines_at_once()) return;
@@ -138,9 +138,9 @@ const std::optional<NarrowGradientPlan>& gradient_plan(const Layer& layer) {
 }
 
 std::string copier_for(const Side& side, const Span& span, const Stream& stream) {
+  stream.require_aligned(side.channels_first ? kVectorBytes : span.copy_bytes(), {side.data});
   if (side.channels_first)
     return instantiation("conv::TransposingCopier", span.channels, span.stride);
-  stream.require_aligned(span.copy_bytes(), {side.data});
   return instantiation("conv::SpanCopier", span.copy_bytes());
 }
 

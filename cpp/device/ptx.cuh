@@ -201,6 +201,12 @@ __device__ inline uint4 ldmatrix_trans(uint32_t address) {
   return m;
 }
 
+// Transposes an 8 x 16-byte matrix, which lies in the warp as `ldmatrix` leaves it.
+__device__ inline uint32_t movmatrix_trans(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // Follows each wait and hand-over. With delays switched on, one call in eight sleeps for up to
 // 16 µs, many times a step of a recurrence, so that whatever is ordered only by luck goes wrong.
 __device__ inline void random_delay() {
@@ -224,6 +230,12 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool real = true)
                  "r"(real ? kBytes : 0), "n"(kBytes)
                  : "memory");
   }
+}
+
+// Copies only the first `bytes` of 16, and writes zeros for the rest.
+__device__ inline void cp_async_first(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 __device__ inline void cp_async_commit_group() {

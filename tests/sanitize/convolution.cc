@@ -104,6 +104,8 @@ void channels_first_layers(Format format, Stream& stream) {
   if (format == Format::kFloat32) return;
   for (const Sizes& sizes : {Sizes{131, 12, 12, 4, 3, 1, 1, 12},
                              {203, 9, 9, 31, 15, 1, 1, 9},
+                             {150, 8, 8, 15, 28, 1, 4, 8},
+                             {150, 8, 8, 12, 2, 1, 1, 8},
                              {2200, 3, 3, 3, 20, 1, 37, 3},
                              {301, 12, 22, 15, 7},
                              {300, 64, 64, 3, 16, 1, 16},

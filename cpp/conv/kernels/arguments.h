@@ -108,13 +108,15 @@ struct DepthwiseGradientArguments : GradientArguments {
 // Depthwise layers that are channels first
 
 constexpr int kChannelWarps = 8;
+// On tensor cores, the positions that one row of an MMA writes.
+constexpr int kStripSize = 32;
 
 // Taps that lie close together share one window of positions.
 constexpr int taps_per_window(int dilation) { return dilation > 16 ? 1 : 32 / dilation + 1; }
 
 // How a channel's runs of positions are counted, through all its rows.
 struct Runs {
-  int per_row, per_split;
+  int per_row, splits, per_split;
   int rows_ahead, runs_ahead;  // of the run that is prefetched; one of them is 0
 };
 
@@ -122,7 +124,6 @@ struct ChannelsFirstArguments {
   Problem problem;
   Pass pass;
   Runs runs;
-  int splits;
 };
 
 struct ChannelsFirstGradientArguments : GradientArguments {

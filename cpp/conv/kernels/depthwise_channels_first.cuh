@@ -1,58 +1,12 @@
 // Depthwise layers with a stride of 1, on data that is channels first.
 //
-// A warp keeps the taps of one channel in registers, and goes through its split of that channel's
-// rows. A lane takes a run of positions at a time. It reads the whole window that the run meets,
+// A warp keeps its channel's taps in registers. A lane reads the whole window that its run meets,
 // and L1 serves what its neighbours read too.
 #pragma once
 
-#include "conv/kernels/sequence.cuh"
+#include "conv/kernels/run_walk.cuh"
 
 namespace seqops::conv {
-
-// A warp's channel, and its walk through the runs of kRun positions.
-template <class Element, int kRun>
-class RunWalk {
- public:
-  struct Run {
-    Sequence<Element> input, output;
-    int start;  // from the vector in which the row begins
-  };
-
-  __device__ RunWalk(const Problem& p, const Runs& runs, int splits) : p_(p), runs_(runs) {
-    Digits digits{blockIdx.x * kChannelWarps + threadIdx.x / 32};
-    channel = digits.take(p.input.channels), split = digits.take(splits), instance = digits.rest;
-  }
-
-  // Also brings later runs into L2: their input side, and if kBothSides their output side.
-  template <bool kBothSides, class Take>
-  __device__ __forceinline__ void each(Take take) const {
-    const uint32_t begin = split * runs_.per_split, per_row = runs_.per_row;
-    const uint32_t end = min(begin + runs_.per_split, p_.rows * per_row);
-    Run run{.start = int(per_row) * kRun};
-#pragma unroll 1
-    for (uint32_t index = begin + threadIdx.x % 32; index < end; index += 32) {
-      if (run.start >= per_row * kRun) {
-        const int64_t row = int64_t(instance) * p_.rows + index / per_row;
-        run.input = Sequence<Element>(p_.input, row, channel);
-        run.output = Sequence<Element>(p_.output, row, channel);
-        run.start = index % per_row * kRun;
-      }
-      if (index + runs_.rows_ahead * per_row < end) {
-        const int later = run.start + runs_.runs_ahead * kRun;
-        run.input.prefetch(p_.input, runs_.rows_ahead, later);
-        if (kBothSides) run.output.prefetch(p_.output, runs_.rows_ahead, later);
-      }
-      take(run);
-      run.start += 32 * kRun;
-    }
-  }
-
-  int channel, split, instance;
-
- private:
-  const Problem& p_;
-  const Runs& runs_;
-};
 
 template <class Element, int kTaps, int kDilation>
 struct Filter {
@@ -98,10 +52,11 @@ __global__ __launch_bounds__(32 * kChannelWarps, 2) void channels_first_convolut
     const __grid_constant__ ChannelsFirstArguments arguments) {
   const Problem& p = arguments.problem;
   const Pass pass = specialised<kActivation>(arguments.pass);
-  const RunWalk<Element, kRun> walk(p, arguments.runs, arguments.splits);
+  const RunWalk<Element, kRun> walk(p, arguments.runs);
   if (walk.instance >= p.instances) return;
   const Filter<Element, kTaps, kDilation> filter(p, pass, walk.instance, walk.channel);
-  walk.template each<false>([&](const auto& run) {
+  walk.template each<false>([&](const auto& run, bool is_real) {
+    if (!is_real) return;
     const int first = run.start - run.output.skew(0);
     float sums[kRun];
     filter.apply(sums, run.input, first - p.padding);
@@ -129,33 +84,25 @@ class ChannelGradients {
 
   __device__ __forceinline__ void run() const {
     float sums[kTaps + 1] = {};  // the bias's is last
-    walk_.template each<true>([&](const Run& run) { take(run, sums); });
-    const WeightSums& out = arguments_.sums;
-    const int64_t channels = p_.input.channels, part = int64_t(walk_.instance) * out.splits;
-    float* to = out.data + (part + walk_.split) * (kTaps + 1) * channels + walk_.channel;
+    walk_.template each<true>([&](const Run& run, bool is_real) {
+      if (is_real) take(run, sums);
+    });
     uint64_t spoiled = 0;
-    __syncwarp();
 #pragma unroll
     for (int k = 0; k <= kTaps; ++k) {
-      const float total = over_warp(sums[k]);
-      if (threadIdx.x % 32 == 0) to[k * channels] = total;
+      const float total = sum_over_warp(sums[k]);
+      if (threadIdx.x % 32 == 0) walk_.sum_for(arguments_.sums, k) = total;
       spoiled |= uint64_t(isnan(total)) << k;
     }
 #pragma unroll 1
     for (int k = 0; k < kTaps && spoiled; ++k) {
       if (!(spoiled >> k & 1)) continue;
-      const float total = over_warp(redo(k));
-      if (threadIdx.x % 32 == 0) to[k * channels] = total;
+      const float total = sum_over_warp(redo(k));
+      if (threadIdx.x % 32 == 0) walk_.sum_for(arguments_.sums, k) = total;
     }
   }
 
  private:
-  __device__ static float over_warp(float sum) {
-#pragma unroll
-    for (int apart = 16; apart > 0; apart /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, apart);
-    return sum;
-  }
-
   // The gradients of the outputs from `first` on, before their activation.
   template <int kCount>
   __device__ __forceinline__ void read_gradients(float (&values)[kCount], const Run& run,
@@ -172,14 +119,15 @@ class ChannelGradients {
 
   __device__ __forceinline__ void take(const Run& run, float (&sums)[kTaps + 1]) const {
     const int first = run.start - run.input.skew(0), earliest = first + p_.padding - kReach;
-    float x[kRun], dx[kRun] = {};
-    run.input.read_vector(x, first);
+    WidePack<Element> x[1];
+    run.input.read_vectors(x, first);
+    float dx[kRun] = {};
     Taps::template slide<kRun>(
         [&](auto& window, int offset) { read_gradients(window, run, earliest + offset); },
         [&](int from_last, int i, float dy) {
           const int k = kTaps - 1 - from_last;
           dx[i] = fmaf(filter_.taps[k], dy, dx[i]);
-          sums[k] = fmaf(x[i], dy, sums[k]);
+          sums[k] = fmaf(x[0][i], dy, sums[k]);
           if (from_last == 0) sums[kTaps] += dy;
         });
     run.input.write({}, p_.input, arguments_.input.data, dx, first);
@@ -189,7 +137,7 @@ class ChannelGradients {
   // factor. If the other is not finite, the sum is NaN, and the lane's share is computed again.
   __device__ float redo(int k) const {
     float sum = 0.f;
-    walk_.template each<true>([&](const Run& run) {
+    walk_.template each<true>([&](const Run& run, bool) {
       const int first = run.start - run.input.skew(0);
 #pragma unroll 1
       for (int t = first; t < first + kRun && !isnan(sum); ++t) {
@@ -213,7 +161,7 @@ template <class Element, int kTaps, int kDilation, Activation kActivation>
 __global__ __launch_bounds__(32 * kChannelWarps, 2) void channels_first_gradients(
     const __grid_constant__ ChannelsFirstGradientArguments arguments) {
   const Problem& p = arguments.problem;
-  const RunWalk<Element, kWide<Element>> walk(p, arguments.runs, arguments.sums.splits);
+  const RunWalk<Element, kWide<Element>> walk(p, arguments.runs);
   if (walk.instance < p.instances)
     ChannelGradients<Element, kTaps, kDilation, kActivation>(arguments, walk).run();
 }

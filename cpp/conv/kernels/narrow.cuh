@@ -57,19 +57,22 @@ class NarrowBlock {
                 group = first_group_ + digits.rest;
       Element fragments[kColumnTiles][4];
 #pragma unroll
-      for (int i = 0; i < 2 * kColumnTiles; ++i) {
-        const int granule = granule_at(2 * step + i % 2), tap = granule / span.granules();
+      for (int half = 0; half < 2; ++half) {
+        const int granule = granule_at(2 * step + half), tap = granule / span.granules();
         const int channel = granule % span.granules() * kGranule + lane % 4 * 2;
         const int read = channel_chunk * span.channels + channel;
-        const auto [phase, written] = place_of(column(column_chunk, i / 2, lane / 4));
-        const int k = kTransposed ? phase + (plan_.taps - 1 - tap) * plan_.phases : tap;
-        const bool real =
-            granule >= 0 && channel < span.channels && phase < plan_.phases && k < p_.taps;
-        const int at = (k * inputs + (kTransposed ? written : read)) * p_.output.channels +
-                       group * outputs + (kTransposed ? read : written);
-        fragments[i / 2][i % 2 * 2] = real ? weights[at] : Element{};
-        fragments[i / 2][i % 2 * 2 + 1] =
-            real ? weights[at + (kTransposed ? 1 : p_.output.channels)] : Element{};
+#pragma unroll
+        for (int tile = 0; tile < kColumnTiles; ++tile) {
+          const auto [phase, written] = place_of(column(column_chunk, tile, lane / 4));
+          const int k = kTransposed ? phase + (plan_.taps - 1 - tap) * plan_.phases : tap;
+          const bool real =
+              granule >= 0 && channel < span.channels && phase < plan_.phases && k < p_.taps;
+          const int at = (k * inputs + (kTransposed ? written : read)) * p_.output.channels +
+                         group * outputs + (kTransposed ? read : written);
+          fragments[tile][2 * half] = real ? weights[at] : Element{};
+          fragments[tile][2 * half + 1] =
+              real ? weights[at + (kTransposed ? 1 : p_.output.channels)] : Element{};
+        }
       }
 #pragma unroll
       for (int tile = 0; tile < kColumnTiles; ++tile) {
@@ -118,13 +121,8 @@ class NarrowBlock {
       const auto bias = ptx::load_shared<Pack<float, kRun>>(
           shared_ + plan_.bias_start() + 4 * (group_ * plan_.columns() + first_column));
       if constexpr (kWritesChannelsFirst) {
-#pragma unroll
-        for (int i = 0; i < kRun * kRowTiles; ++i) {
-          const int c = i / kRowTiles, m = i % kRowTiles;
-          store_pair(acc[m][tile][c] + bias[c], acc[m][tile][2 + c] + bias[c],
-                     (row * write_.channels + channel + c) * write_.steps,
-                     first + first_row_ + 16 * m + threadIdx.x % 32 / 4 * 2, length);
-        }
+        store_pairs(acc, tile, bias, (row * write_.channels + channel) * write_.steps,
+                    first + first_row_, length);
         continue;
       }
       const int phases = kTransposed ? plan_.phases : 1;
@@ -154,20 +152,35 @@ class NarrowBlock {
     return kWritesChannelsFirst ? m % 8 * 2 + (m / 8 ^ m / 4 % 2) : m;
   }
 
-  // The sums of an MMA's rows m and m + 8, for positions t and t + 1 of the sequence at `origin`.
-  __device__ __forceinline__ void store_pair(float lower, float upper, int64_t origin, int t,
-                                             int length) const {
+  // A lane's two channels of one column tile, whose sequences start at `origin`. The warp's first
+  // position is `first`.
+  __device__ __forceinline__ void store_pairs(const Accumulators& acc, int tile,
+                                              Pack<float, kRun> bias, int64_t origin, int first,
+                                              int length) const {
     const bool reversed = threadIdx.x % 32 >= 16;
-    float sums[] = {reversed ? upper : lower, reversed ? lower : upper};
-    sums[0] = t < length ? sums[0] : 0.f, sums[1] = t + 1 < length ? sums[1] : 0.f;
+    const int own = first + threadIdx.x % 32 / 4 * 2;
+    // With an odd number of steps, every other sequence starts within a word.
+    const bool is_whole = write_.steps % 2 == 0 && first + 16 * kRowTiles <= length;
+    const auto position = [&](int i) { return own + i / 4 * 16 + i % 2; };
+    float sums[4 * kRowTiles];  // [row tile][channel][position]
+#pragma unroll
+    for (int i = 0; i < 4 * kRowTiles; ++i) {
+      const int c = i / 2 % 2;
+      sums[i] = (reversed == i % 2 ? acc[i / 4][tile][c] : acc[i / 4][tile][2 + c]) + bias[c];
+    }
     activate_and_store<Element>(pass_, write_.data, sums, [&](Element* array) {
-      Element* to = ptx::base_pointer(array + origin) + t;
-      const auto pair = Pack<Element, 2>::of(sums);
-      // With an odd number of steps, every other sequence starts within a word.
-      const bool whole = write_.steps % 2 == 0, first = t < write_.steps;
-      ptx::store_global_if(whole && first, to, pair);
-      ptx::store_global_if(!whole && first, to, uint16_t(pair.words[0]));
-      ptx::store_global_if(!whole && t + 1 < write_.steps, to + 1, uint16_t(pair.words[0] >> 16));
+      Element* to[] = {array + origin + own, array + origin + own + write_.steps};
+      if (is_whole) {
+#pragma unroll
+        for (int i = 0; i < 4 * kRowTiles; i += 2)
+          Pack<Element, 2>::of(sums + i).store(to[i / 2 % 2] + i / 4 * 16);
+        return;
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kRowTiles; ++i) {
+        ptx::store_global_if(position(i) < write_.steps, to[i / 2 % 2] + (position(i) - own),
+                             Element(position(i) < length ? sums[i] : 0.f));
+      }
     });
   }
 
@@ -276,15 +289,15 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
   }
   uint32_t tile = part;
   Stage next = stage_at(tile, 0);
-  start_copy(next, 0);
+  start_copy(next, !Copier::kInPlace);
   block.lay_out_weights();
 
   typename Block::Accumulators acc = {};
-  for (int slot = 0; next.example < p.rows; slot ^= 1) {
+  for (int slot = 0; next.example < p.rows; slot ^= Copier::kInPlace) {
     const Stage now = next;
     const bool is_last = ++next.channel_chunk == plan.channel_chunks;
     if (is_last) next = stage_at(tile += arguments.parts, 0);
-    copier.finish();
+    copier.finish(spans);
     __syncthreads();
     start_copy(next, slot ^ 1);
     const int first = now.first_row * plan.phases + first_written;

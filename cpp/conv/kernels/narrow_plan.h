@@ -17,12 +17,17 @@ constexpr int kGranule = 8;
 // that lie `stride` apart are neighbours there, and an odd pitch puts them in different banks.
 struct Span {
   int groups, channels, lines, stride;
+  bool is_staged;  // whether the data comes channels first, into a buffer of the same size
 
   constexpr int granules() const { return ceil_div(channels, kGranule); }
   constexpr int pitch() const { return (granules() | 1) * kVectorBytes; }
   constexpr int phase_bytes() const { return ceil_div(lines, stride) * pitch(); }
   constexpr int group_bytes() const { return stride * phase_bytes(); }
-  constexpr int bytes() const { return groups * group_bytes(); }
+  constexpr int vectors_per_channel() const { return ceil_div(lines + 7, 8); }
+  constexpr int bytes() const {
+    return groups *
+           std::max(group_bytes(), is_staged * channels * vectors_per_channel() * kVectorBytes);
+  }
   constexpr int offset(int line) const {
     return line % stride * phase_bytes() + line / stride * pitch();
   }

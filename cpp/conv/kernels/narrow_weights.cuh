@@ -151,11 +151,12 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
     return min(count, positions);
   };
 
-  int next = start_copy(part, 0), slot = 0;
+  int next = start_copy(part, !InputCopier::kInPlace), slot = 0;
   NarrowGradientWarp<Math, kRowTiles, kColumnTiles> warp(p, plan);
-  for (uint32_t tile = part; tile < p.rows * tiles_per_row; tile += parts, slot ^= 1) {
+  for (uint32_t tile = part; tile < p.rows * tiles_per_row;
+       tile += parts, slot ^= InputCopier::kInPlace) {
     const int count = next;
-    inputs.finish(), outputs.finish();
+    if (count > 0) inputs.finish(stages), outputs.finish(stages + plan.input.bytes());
     __syncthreads();
     next = start_copy(tile + parts, slot ^ 1);
     warp.add(stages + slot * plan.stage_bytes(), count);

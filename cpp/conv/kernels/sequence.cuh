@@ -38,8 +38,11 @@ class Sequence {
   template <int kCount>
   __device__ __forceinline__ void read(float (&values)[kCount], int first) const {
     constexpr int kVectors = ceil_div(kCount + kWidth - 1, kWidth);
+    Vector vectors[kVectors];
+    read_vectors(vectors, first - skew(first));
     Pack<Element, kVectors * kWidth> all;
-    load<kVectors>(all.words, first - skew(first));
+#pragma unroll
+    for (int w = 0; w < 4 * kVectors; ++w) all.words[w] = vectors[w / 4].words[w % 4];
     const int bytes = skew(first) * sizeof(Element);
     if (bytes & 8) drop<8>(all.words);
     if (bytes & 4) drop<4>(all.words);
@@ -48,11 +51,23 @@ class Sequence {
     for (int i = 0; i < kCount; ++i) values[i] = all[i];
   }
 
-  // The same for a `first` without skew.
-  __device__ __forceinline__ void read_vector(float (&values)[kWidth], int first) const {
-    Vector vector;
-    load<1>(vector.words, first);
-    vector.unpack(values);
+  // Vectors that lie kApart positions apart, from a `first` without skew on.
+  template <int kApart = kWidth, int kCount>
+  __device__ __forceinline__ void read_vectors(Vector (&vectors)[kCount], int first) const {
+    const Element* from = ptx::base_pointer(data_ + first);
+#pragma unroll
+    for (int v = 0; v < kCount; ++v)
+      vectors[v] = has_vector(first + v * kApart) ? Vector::load(from + v * kApart) : Vector{};
+    if (uint32_t(first | length_) % kWidth == 0) return;
+    if (first >= 0 && first + (kCount - 1) * kApart + kWidth <= length_) return;
+#pragma unroll
+    for (int v = 0, at = first; v < kCount; ++v, at += kApart) {
+      if (has_vector(at) || at <= -kWidth || at >= length_) continue;
+      float values[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = has(at + i) ? float(from[v * kApart + i]) : 0.f;
+      vectors[v] = Vector::of(values);
+    }
   }
 
   // Ends a pass as `finish` does, for a vector of sums from `first` on, which has no skew. `array`
@@ -82,28 +97,6 @@ class Sequence {
  private:
   __device__ bool has_vector(int first) const {
     return uint32_t(first) < max(length_ - kWidth + 1, 0);
-  }
-
-  template <int kVectors>
-  __device__ __forceinline__ void load(uint32_t (&words)[4 * kVectors], int first) const {
-    const Element* from = ptx::base_pointer(data_ + first);
-    const auto put = [&](int v, const Vector& vector) {
-#pragma unroll
-      for (int w = 0; w < 4; ++w) words[4 * v + w] = vector.words[w];
-    };
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v)
-      put(v, has_vector(first + v * kWidth) ? Vector::load(from + v * kWidth) : Vector{});
-    if (uint32_t(first | length_) % kWidth == 0) return;
-    if (first >= 0 && first + kVectors * kWidth <= length_) return;
-#pragma unroll
-    for (int v = 0, at = first; v < kVectors; ++v, at += kWidth) {
-      if (has_vector(at) || at <= -kWidth || at >= length_) continue;
-      float values[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = has(at + i) ? float(from[v * kWidth + i]) : 0.f;
-      put(v, Vector::of(values));
-    }
   }
 
   // Moves the contents of `words` towards their start.

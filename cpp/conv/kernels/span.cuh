@@ -14,6 +14,8 @@ class SpanCopier {
  public:
   // Otherwise no copy writes the rest of a granule that the channels do not fill.
   static constexpr bool kFillsGranules = kBytes == kVectorBytes;
+  // Whether a span is read where it was copied to, so that two buffers take turns.
+  static constexpr bool kInPlace = true;
 
   // The groups of `side` lie `group_channels` apart.
   __device__ SpanCopier(const Span& span, const Side& side, int group_channels, int first_group)
@@ -40,7 +42,7 @@ class SpanCopier {
   }
 
   // Ends the thread's share of the last copy, whose group the caller has committed.
-  __device__ void finish() const { ptx::cp_async_wait_group<0>(); }
+  __device__ void finish(uint32_t) const { ptx::cp_async_wait_group<0>(); }
 
  private:
   const Side& side_;

@@ -1,7 +1,7 @@
 // Copies a span of positions from a side that is channels first, into the layout of span.cuh.
 //
-// cp.async cannot transpose. So `start` only brings the span into L2, and `finish` takes it from
-// there through registers. A lane reads a granule of one line, and its neighbours the next lines.
+// cp.async cannot transpose, so it brings the channels as they lie into a second buffer. From there
+// a lane gathers a granule of one line, and its neighbours the next lines.
 #pragma once
 
 #include "conv/kernels/span.cuh"
@@ -11,10 +11,8 @@ namespace seqops::conv {
 // For a span of kChannels and kStride.
 template <int kChannels, int kStride>
 class TransposingCopier {
-  static constexpr int kLinesAtOnce = 2;  // of a lane, which has no registers for more
-
  public:
-  static constexpr bool kFillsGranules = true;
+  static constexpr bool kFillsGranules = true, kInPlace = false;
 
   __device__ TransposingCopier(const Span& span, const Side& side, int group_channels,
                                int first_group)
@@ -23,73 +21,75 @@ class TransposingCopier {
         group_channels_(group_channels),
         first_group_(first_group) {}
 
+  // A channel's copy starts with the vector in which position `first` lies.
   __device__ void start(uint32_t to, int64_t row, int first, int first_channel = 0) {
-    const int64_t channel = row * side_.channels + first_group_ * group_channels_ + first_channel;
-    from_ = static_cast<const uint16_t*>(side_.data) + channel * side_.steps;
-    to_ = to, first_ = first, length_ = side_.length(row);
-    // L2 fetches 64 bytes at a time.
-    const uint32_t pieces = ceil_div(span_.lines, 32) + 1;
+    const int64_t origin =
+        (row * side_.channels + first_group_ * group_channels_ + first_channel) * side_.steps;
+    const int length = side_.length(row), vectors = span_.vectors_per_channel();
+    staged_ = to, first_ = first, skew_ = origin + first;
+    // Eight lanes take a channel, and so ask L2 for whole lines.
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < span_.groups * span_.channels * pieces;
-         i += kNarrowThreads) {
-      Digits digits{i};
-      const uint32_t position = first + min(32 * digits.take(pieces), span_.lines - 1);
-      const int within = digits.take(span_.channels);
-      if (position < length_) ptx::prefetch_to_l2(sequence(digits.rest, within) + position);
+    for (uint32_t index = threadIdx.x / 8; index < span_.groups * kChannels;
+         index += kNarrowThreads / 8) {
+      const int channel = index / kChannels * group_channels_ + index % kChannels;
+      int at = first - skew_of(channel) + threadIdx.x % 8 * 8;
+      const uint16_t* from =
+          static_cast<const uint16_t*>(side_.data) + origin + int64_t(channel) * side_.steps + at;
+#pragma unroll 2
+      for (int v = threadIdx.x % 8; v < vectors; v += 8, at += 64, from += 64) {
+        const int count = at > -8 ? min(max(length - at, 0), 8) : 0;
+        ptx::cp_async_first(to + (index * vectors + v) * kVectorBytes, from, 2 * count);
+      }
     }
   }
 
-  __device__ void finish() {
-    if (!from_) return;
+  // The whole block calls this, once it has committed the group of the last copy.
+  __device__ void finish(uint32_t to) const {
+    ptx::cp_async_wait_group<0>();
+    __syncthreads();
     // The warps share out the granules first, and then the lines.
     const int granules = span_.groups * span_.granules(), warp = threadIdx.x / 32;
     const int sharing = min(granules & -granules, kNarrowWarps), shift = __ffs(sharing) - 1;
-    const int step = kLinesAtOnce * kNarrowThreads >> shift;
 #pragma unroll 1
     for (uint32_t index = warp & sharing - 1; index < granules; index += sharing) {
-      const int group = index / span_.granules(), granule = index % span_.granules();
-      const uint16_t* from = sequence(group, granule * kGranule) + first_;
-      const uint32_t to = to_ + group * span_.group_bytes() + granule * kVectorBytes;
-#pragma unroll 1
-      for (int line = (warp >> shift) * kLinesAtOnce * 32 + threadIdx.x % 32; line < span_.lines;
-           line += step)
-        copy(to, from + line, kChannels - granule * kGranule, line);
+      const int group = index / span_.granules(), first = index % span_.granules() * kGranule;
+      transpose(to + group * span_.group_bytes() + 2 * first, group, first,
+                (warp >> shift) * 32 + threadIdx.x % 32, kNarrowThreads >> shift);
     }
-    from_ = nullptr;
   }
 
  private:
-  __device__ const uint16_t* sequence(int group, int channel) const {
-    return from_ + int64_t(group * group_channels_ + channel) * side_.steps;
-  }
+  __device__ int skew_of(uint32_t channel) const { return (skew_ + channel * side_.steps) % 8; }
 
-  // Channels beyond the first `channels` become zeros.
-  __device__ void copy(uint32_t to, const uint16_t* from, int channels, uint32_t line) const {
-    uint32_t elements[kLinesAtOnce][kGranule];
+  // Every so many lines of one granule. What lies before the row, or beyond the channels, is zero.
+  __device__ void transpose(uint32_t to, int group, int first_channel, int first_line,
+                            int step) const {
+    uint32_t from[kGranule];
 #pragma unroll
-    for (int c = 0; c < kGranule; ++c, from = ptx::base_pointer(from + side_.steps)) {
-#pragma unroll
-      for (int i = 0; i < kLinesAtOnce; ++i) {
-        const bool inside = line + 32 * i < span_.lines && first_ + line + 32 * i < length_;
-        elements[i][c] = inside && (kChannels % kGranule == 0 || c < channels) ? from[32 * i] : 0;
-      }
+    for (int c = 0, channel = first_channel; c < kGranule; ++c, ++channel) {
+      from[c] = staged_ +
+                (group * kChannels + channel) * span_.vectors_per_channel() * kVectorBytes +
+                2 * skew_of(group * group_channels_ + channel);
     }
+#pragma unroll 2
+    for (uint32_t line = first_line; line < span_.lines; line += step) {
+      uint32_t words[4] = {};
 #pragma unroll
-    for (int i = 0; i < kLinesAtOnce; ++i, line += 32) {
-      const auto pair = [&](int c) {
-        return __byte_perm(elements[i][c], elements[i][c + 1], 0x5410);
-      };
-      if (line < span_.lines)
-        ptx::store_shared(to + span_.offset(line), uint4{pair(0), pair(2), pair(4), pair(6)});
+      for (int c = 0; c < kGranule; c += 2) {
+        if (first_ + int(line) < 0 || (kChannels % kGranule && first_channel + c >= kChannels))
+          break;
+        words[c / 2] = __byte_perm(ptx::load_shared<uint16_t>(from[c] + 2 * line),
+                                   ptx::load_shared<uint16_t>(from[c + 1] + 2 * line), 0x5410);
+      }
+      ptx::store_shared(to + span_.offset(line), uint4{words[0], words[1], words[2], words[3]});
     }
   }
 
   const Span span_;
   const Side& side_;
   const int group_channels_, first_group_;
-  // The copy that has been started, if any.
-  const uint16_t* from_ = nullptr;
-  uint32_t to_, length_;
+  // Of the last copy. Only the lowest bits of the skew count.
+  uint32_t staged_, skew_;
   int first_;
 };
 
