@@ -47,6 +47,7 @@ def every_kind(card):
         generated("min_gru", 4, 64, jnp.float32),
         convolution(3, 64, 64, activation="gelu"),
         convolution(3, 32, 128, dtype=jnp.float32, resets=True),
+        convolution(4, 64, 64, stride=2),
         convolution(7, 16, 24),
         convolution(3, 16, 16, channels_first=True),
         convolution(10, 1, 64, **HIGHEST),

@@ -27,6 +27,7 @@ from jax_seqops._core.overrides import override
 SHAPES = {
     "dense": (150, 72, 136, 3, {"padding": (1, 1), "activation": "gelu"}),
     "strided": (77, 40, 24, 5, {"stride": 2, "padding": (2, 3)}),
+    "taps in whole strides": (131, 112, 144, 6, {"groups": 2, "stride": 3, "padding": (4, 1)}),
     "stride and dilation": (90, 8, 16, 4, {"stride": 4, "dilation": 6, "padding": (7, 0)}),
     "stride past the kernel": (50, 16, 8, 2, {"stride": 5}),
     "grouped": (

@@ -20,13 +20,17 @@ void launch_dense(const Problem& p, const Pass& pass, int columns, Reading readi
   tiling.phases = pass.transposed ? std::min(p.stride, write.steps) : 1;
   tiling.common_factor = std::gcd(p.stride, p.dilation);
   tiling.per_example = ceil_div(write.steps, pass.transposed ? p.stride : 1);
-  int shared_bytes = tile_shared_bytes(columns);
+  int shared_bytes = tile_shared_bytes(columns), all_columns = write.channels / p.groups;
+  if (reading == Reading::kSharedWindows) {
+    tiling.phases = 1, all_columns *= p.stride;
+    tiling.per_example = ceil_div(write.steps + p.padding % p.stride, p.stride);
+  }
   if (reading == Reading::kSpan) {
     tiling.per_example = round_up(tiling.per_example, kTileM);
     shared_bytes = tile_shared_bytes(columns, kTileM + (p.taps - 1) * p.dilation);
   }
   tiling.row_tiles = grid_size(ceil_div(int64_t(p.rows) * tiling.per_example, kTileM));
-  tiling.column_tiles = ceil_div(write.channels / p.groups, columns);
+  tiling.column_tiles = ceil_div(all_columns, columns);
   const int64_t blocks =
       int64_t(p.instances) * p.groups * tiling.row_tiles * tiling.phases * tiling.column_tiles;
   stream.launch(
@@ -44,10 +48,20 @@ bool suits_a_span(const Problem& p, const Side& read) {
          p.taps > 1 && p.dilation <= 64 && reach <= (kTileStages - 1) * kTileM;
 }
 
+// Phases meet the same positions if they have as many taps. Alone, they may not fill a wide tile.
+bool suits_shared_windows(const Problem& p) {
+  return p.stride > 1 && p.dilation == 1 && p.taps % p.stride == 0 && p.padding >= 0 && !p.starts &&
+         p.input.channels / p.groups % kWide != 0;
+}
+
 void run_tiles(const Problem& p, const Pass& pass, Stream& stream) {
   require_aligned_channels(p, pass, kVectorBytes / element_bytes(p.format), stream);
   const Side &read = pass.transposed ? p.output : p.input,
              &write = pass.transposed ? p.input : p.output;
+  if (pass.transposed && suits_shared_windows(p)) {
+    const int columns = tile_columns(p.stride * write.channels / p.groups, false);
+    return launch_dense(p, pass, columns, Reading::kSharedWindows, stream);
+  }
   const bool starts = pass.transposed && p.starts;
   const int columns = tile_columns(write.channels / p.groups, starts);
   const auto by_windows = [&] {

@@ -48,6 +48,7 @@ struct Case {
 void dense_layers(Format format, Stream& stream) {
   for (const Sizes& sizes : {Sizes{45, 72, 72, 3, 1},
                              {77, 40, 24, 3, 2, 2, 3},
+                             {77, 40, 24, 8, 2, 4},
                              {20, 16, 16, 3, 2, 1, 1, 2, true},
                              {193, 16, 16, 7, 6, 1, 2}}) {
     const Case layer(format, sizes);

@@ -69,8 +69,9 @@ struct GradientArguments {
 
 // Dense layers
 
-// How a tile gets the positions that it reads.
-enum class Reading { kWindows, kWindowsWithStarts, kSpan };
+// How a tile gets the positions that it reads. A transposed pass with a stride may share its
+// windows among all its phases, which then lie side by side as columns.
+enum class Reading { kWindows, kWindowsWithStarts, kSpan, kSharedWindows };
 
 struct Tiling {
   int per_example;  // rows of the GEMM

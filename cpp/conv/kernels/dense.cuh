@@ -28,6 +28,12 @@ struct Walk {
     const int offset = (phase + p.padding - first * p.dilation) / p.stride;
     return {taps, first, tap_step, p.stride, phase, 1, offset, -p.dilation / common_factor};
   }
+
+  // The first phase of those that share their windows. Each later one has the next taps.
+  __device__ static Walk first_phase(const Problem& p) {
+    return {p.taps / p.stride,    0, p.stride, p.stride, -(p.padding % p.stride), 1,
+            p.padding / p.stride, -1};
+  }
 };
 
 // A thread's place along K.
@@ -136,11 +142,11 @@ struct TransposedWeightSource {
   const Walk& walk;
   Cursor cursor;
   const Element* group;
-  int first_column, columns;
+  int first_column, channels, columns;
 
   __device__ Copy at(int copy) const {
     const int column = first_column + Stage::line(copy);
-    const int line = (walk.first_tap + cursor.tap * walk.tap_step) * columns + column;
+    const int line = (walk.first_tap + cursor.tap * walk.tap_step) * channels + column;
     return {group + int64_t(line) * p.output.channels + cursor.channel,
             cursor.tap < walk.taps && column < columns};
   }
@@ -161,14 +167,17 @@ __global__ __launch_bounds__(
   const Tiling& tiling = arguments.tiling;
   using Element = typename Gemm::Element;
   const Side &read = kTransposed ? p.output : p.input, &write = kTransposed ? p.input : p.output;
-  const int depth_channels = read.channels / p.groups, columns = write.channels / p.groups;
+  constexpr bool kShares = kReading == Reading::kSharedWindows;
+  const int depth_channels = read.channels / p.groups, channels = write.channels / p.groups;
+  const int columns = kShares ? p.stride * channels : channels;
   Digits digits{blockIdx.x};
   const int first_column = digits.take(tiling.column_tiles) * Gemm::kN,
             phase = digits.take(tiling.phases);
   const int64_t first_row = int64_t(digits.take(tiling.row_tiles)) * Gemm::kM;
   const int group = digits.take(p.groups), instance = digits.rest;
-  const Walk walk =
-      kTransposed ? Walk::transposed(p, phase, tiling.common_factor) : Walk::forward(p);
+  const Walk walk = kShares       ? Walk::first_phase(p)
+                    : kTransposed ? Walk::transposed(p, phase, tiling.common_factor)
+                                  : Walk::forward(p);
   const int first_example =
       first_row >> 32 ? first_row / tiling.per_example : uint32_t(first_row) / tiling.per_example;
   const int first_q = first_row - int64_t(first_example) * tiling.per_example;
@@ -188,9 +197,9 @@ __global__ __launch_bounds__(
   using B = typename Gemm::B;
   const auto multiply = [&](auto source) {
     if constexpr (kTransposed) {
-      return Gemm::run(
-          stages, source,
-          TransposedWeightSource<B, Element>{p, walk, cursor, weights, first_column, columns});
+      return Gemm::run(stages, source,
+                       TransposedWeightSource<B, Element>{p, walk, cursor, weights, first_column,
+                                                          channels, columns});
     } else {
       const int column = first_column + B::column();
       return Gemm::run(
@@ -227,8 +236,10 @@ __global__ __launch_bounds__(
   }
 
   constexpr int kWidth = kWide<Element>, kPerRow = Gemm::kN / kWidth;
-  const int n = threadIdx.x % kPerRow * kWidth, channel = group * columns + first_column + n;
-  if (first_column + n >= columns) return;
+  const int n = threadIdx.x % kPerRow * kWidth, column = first_column + n;
+  if (column >= columns) return;
+  const int own_phase = kShares ? column / channels : 0;
+  const int channel = (group - own_phase) * channels + column;
   float bias[kWidth] = {};
   if (pass.bias) load_into(bias, pass.bias + int64_t(instance) * write.channels + channel);
   constexpr int kRowsAtOnce = Gemm::kThreads / kPerRow;
@@ -240,8 +251,8 @@ __global__ __launch_bounds__(
     const int64_t origin = row * write.steps * write.channels + channel;
 #pragma unroll 2
     for (; m < Gemm::kM && q < tiling.per_example; m += kRowsAtOnce, q += kRowsAtOnce) {
-      const int t = q * walk.write_step + walk.write_offset;
-      if (t >= write.steps) continue;
+      const int t = q * walk.write_step + walk.write_offset + own_phase;
+      if (uint32_t(t) >= write.steps) continue;
       float sums[kWidth];
       load_into(sums, tile + m * Gemm::kSumStride + n);
 #pragma unroll

@@ -133,7 +133,11 @@ float streamed_cycles(const Shape& shape, const Device& device, int steps, const
       cost.streamed_gate[shape.backward] * (shape.gates + 1) * halves * (size + 2) / 4;
   const float tile =
       (stage * plan.stages + cells) / plan.splits + cost.streamed_step[shape.backward];
+  // As odd steps go backwards along K, about 32 MB of the weights come from L2.
+  const float weights =
+      float(shape.layers()) * shape.gates * shape.units * shape.units * size / 1024;
   const float step = ceil_div(plan.tiles, device.multiprocessors) * tile +
+                     std::max(weights - 32 * 1024, 0.f) * cost.streamed_dram_kilobyte +
                      sequence_kilobytes(shape, all_units(shape)) * cost.streamed_kilobyte;
   return cost.streamed_launch + plan.operands_start / 1024 * cost.packed_kilobyte +
          (steps + 1.f) * step;

@@ -44,6 +44,7 @@ struct Costs {
   // The streamed kernel. `stage` goes by whether GEMMs are exact, then by the halves of a tile.
   float stage[2][2] = {{394, 443}, {2156, 3226}}, streamed_gate[2] = {953, 4541};
   float streamed_step[2] = {433, 9568}, streamed_kilobyte = 0.159, streamed_launch = 461;
+  float streamed_dram_kilobyte = 0.24;
 
   // The wide kernel: a stage, a tile's way from the GEMM to the cells, its cells, and the exchange.
   // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block.
