@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import pathlib
 
@@ -14,6 +15,8 @@ os.environ["XLA_FLAGS"] = (
 import jax
 import pytest
 
+# Tracing makes so many objects that Python's default spends a tenth of the time on collections.
+gc.set_threshold(200_000)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,12 +32,14 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--exhaustive", action="store_true", help="add the cases that CI leaves out")
 
 
 def pytest_configure(config):
     # On a CPU, optimising takes longer than the small programs of the tests run.
     jax.config.update("jax_disable_most_optimizations", not has_gpu())
     config.addinivalue_line("markers", "gpu: runs the CUDA kernels")
+    config.addinivalue_line("markers", "exhaustive: a slow near-repeat of another case")
 
 
 def pytest_generate_tests(metafunc):
@@ -55,6 +60,8 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail("--require-gpu, but JAX sees no GPU")
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
 
 
 @pytest.fixture(autouse=True)

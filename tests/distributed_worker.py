@@ -9,6 +9,7 @@ from support import assert_close
 if __name__ == "__main__":
     address, rank = sys.argv[1], int(sys.argv[2])
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

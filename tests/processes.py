@@ -5,6 +5,9 @@ import pathlib
 import subprocess
 import sys
 
+# For a process that spends its time on compiling small programs.
+UNOPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
+
 
 def run(*arguments, succeeds=True, input=None, **environment):
     """Returns its standard output, or if it must fail, its standard error."""

@@ -83,8 +83,15 @@ def wide_registers(definitions):
         return 512 // (1 + gemm_groups + cell_groups) // 8 * 8
 
 
-@pytest.mark.parametrize("major", [12, 13])
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    "card, major",
+    [
+        *((card, 13) for card in CARDS),
+        ("a100", 12),
+        ("h100", 12),
+        *(pytest.param(c, 12, marks=pytest.mark.exhaustive) for c in ("l4", "b200", "rtx5090")),
+    ],
+)
 def test_every_kind_of_kernel_compiles(card, major):
     nvrtc, kernels = extension.pip_nvrtc(major), every_kind(card)
     if not nvrtc:

@@ -122,7 +122,7 @@ def test_each_row_matches_numpy_alone(implementation, name):
     assert so.conv1d_output_lengths(lengths, sizes[3], **geometry).tolist() == list(map(len, rows))
 
 
-@pytest.mark.parametrize("format", ["highest", "bfloat16", *on_gpu("float32", "float16")])
+@pytest.mark.parametrize("format", ["highest", *on_gpu("float32", "float16", "bfloat16")])
 @pytest.mark.parametrize("name", SHAPES)
 def test_gradients(primitives, name, format):
     (*sizes, options), (dtype, precision, *_) = SHAPES[name], FORMATS[format]

@@ -7,7 +7,7 @@ import wave
 import jax
 import numpy as np
 import pytest
-from processes import run
+from processes import UNOPTIMISED, run
 from support import assert_equal, handlers_in, lowered_for_cuda
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
@@ -40,7 +40,8 @@ def test_speech_reads_a_folder(tmp_path):
         with wave.open(str(tmp_path / f"{digit}_tone_{take}.wav"), "wb") as file:
             file.setparams((1, 2, 8000, 0, "NONE", ""))
             file.writeframes((9000 * np.sin(np.arange(3000) * (digit + 1))).astype("<i2").tobytes())
-    assert "of 10 held-out words" in run("recognise.py", "--speech", tmp_path, "--steps", "1")
+    output = run("recognise.py", "--speech", tmp_path, "--steps", "1", **UNOPTIMISED)
+    assert "of 10 held-out words" in output
 
 
 def test_speech_reads_recordings_as_people_save_them(monkeypatch, tmp_path, capsys):

@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from processes import run
+from processes import UNOPTIMISED, run
 
 from jax_seqops.__main__ import _fault
 
 
 def test_the_self_check(tmp_path):
-    report = run("-m", "jax_seqops", JAX_SEQOPS_CACHE_DIR=tmp_path)
+    report = run("-m", "jax_seqops", JAX_SEQOPS_CACHE_DIR=tmp_path, **UNOPTIMISED)
     assert report.count(": ok") == 6 and f"kernel cache: {tmp_path}, 0 kernels" in report
     assert re.search(r"NVRTC: 1\d\.\d+ at /.*libnvrtc", report)
     assert re.search(r"compute capability: (none|\d+\.\d)", report)
@@ -17,7 +17,7 @@ def test_the_self_check(tmp_path):
 
 def test_the_self_check_names_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
-    report = run("-m", "jax_seqops", JAX_SEQOPS_CACHE_DIR=tmp_path / "file/cache")
+    report = run("-m", "jax_seqops", JAX_SEQOPS_CACHE_DIR=tmp_path / "file/cache", **UNOPTIMISED)
     assert report.count(": ok") == 6 and "cannot be written (Not a directory)" in report
 
 

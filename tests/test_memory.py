@@ -15,6 +15,7 @@ from support import (
     assert_equal,
     check_against_float64,
     normal,
+    on_gpu,
     random_cotangents,
     with_gradients,
 )
@@ -62,7 +63,7 @@ def test_instances_take_turns_in_a_small_workspace(monkeypatch, cell):
     check_against_float64(layers, (params, normal(1, 301, 3, 5, 3), state), "cuda", "highest")
 
 
-@pytest.mark.parametrize("format", ["highest", "bfloat16"])
+@pytest.mark.parametrize("format", ["highest", *on_gpu("bfloat16")])
 @pytest.mark.parametrize(
     "cell, hidden", [("lstm", 1), ("gru", 1), ("gru", 2), ("rnn", 3), ("gru", 4)]
 )

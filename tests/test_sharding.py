@@ -143,7 +143,11 @@ def test_a_partitioned_handler_computes_the_whole(cpu_handlers, style, members):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     "slices, spec",
-    [(3, jax.P(None, "data")), (4, jax.P(None, "data")), (4, jax.P("data"))],
+    [
+        pytest.param(3, jax.P(None, "data"), marks=pytest.mark.exhaustive),
+        (4, jax.P(None, "data")),
+        (4, jax.P("data")),
+    ],
     ids=str,
 )
 def test_vmap_over_data_gathers_nothing(cpu_handlers, name, style, slices, spec):
