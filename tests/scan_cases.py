@@ -50,7 +50,11 @@ def check_scan(implementation, format, problem, mapped=False, view=lambda d: d, 
         others = [x for x in jax.tree.leaves(results) if not jnp.issubdtype(x.dtype, jnp.inexact)]
         return as_reals(results) + [x.astype(np.float32) for x in others]
 
-    return check_against_float64(function, (floats,), implementation, format, view=view)
+    # One draw in a few hundred cancels a scalar's gradient down to float32's rounding errors.
+    draws = 1 + (format == "highest" and any(x.size == 1 for x in floats.values()))
+    return check_against_float64(
+        function, (floats,), implementation, format, view=view, draws=draws
+    )
 
 
 def check(implementation, step, init=H, xs=X, weights=W, **options):

@@ -70,10 +70,10 @@ def with_gradients(function, args, cotangents, **compiler_options):
     return jax.device_get(run(args, cotangents))
 
 
-def random_cotangents(function, args, scale=1.0):
+def random_cotangents(function, args, scale=1.0, seed=99):
     outputs, tree = jax.tree.flatten(jax.eval_shape(function, *args))
     return tree.unflatten(
-        [normal(99 + i, *y.shape, dtype=y.dtype, scale=scale) for i, y in enumerate(outputs)]
+        [normal(seed + i, *y.shape, dtype=y.dtype, scale=scale) for i, y in enumerate(outputs)]
     )
 
 
@@ -87,17 +87,24 @@ def in_float64(function, args, cotangents):
         )
 
 
-def check_against_float64(function, args, implementation, format, scale=1.0, view=lambda d: d):
+def check_against_float64(
+    function, args, implementation, format, scale=1.0, view=lambda d: d, draws=1
+):
     """Compares outputs and gradients with the plain-JAX version in float64, which other tests
     compare with NumPy. `function` takes `args` and `implementation`.
-    Gradients are compared through `view`."""
+    Gradients are compared through `view`. Of `draws` sets of cotangents it takes the one whose
+    gradients cancel least in float64."""
 
     def ours(*args):
         return function(*args, implementation=implementation)
 
-    cotangents = random_cotangents(ours, args, scale)
+    def smallest_gradient(solved):
+        return min(filter(None, map(np.linalg.norm, jax.tree.leaves(solved[1][1]))), default=0)
+
+    drawn = [random_cotangents(ours, args, scale, 99 * (1 + i)) for i in range(draws)]
+    solved = [(cotangents, in_float64(function, args, cotangents)) for cotangents in drawn]
+    cotangents, expected = max(solved, key=smallest_gradient)
     found = with_gradients(ours, args, cotangents)
-    expected = in_float64(function, args, cotangents)
     assert_close(found[0], expected[0], FORMATS[format][2])
     assert_close(view(found[1]), view(expected[1]), FORMATS[format][3])
     assert jax.tree.map(lambda x: x.dtype, found[1]) == jax.tree.map(lambda x: x.dtype, tuple(args))
