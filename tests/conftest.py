@@ -15,7 +15,7 @@ os.environ["XLA_FLAGS"] = (
 import jax
 import pytest
 
-# Tracing makes so many objects that Python's default spends a tenth of the time on collections.
+# Tracing makes many short-lived objects, and collecting them often would slow the suite.
 gc.set_threshold(200_000)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
