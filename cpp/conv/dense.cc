@@ -55,7 +55,7 @@ bool suits_shared_windows(const Problem& p) {
 }
 
 void run_tiles(const Problem& p, const Pass& pass, Stream& stream) {
-  require_aligned_channels(p, pass, kVectorBytes / element_bytes(p.format), stream);
+  require_aligned_channels(p, pass, vector_width(p.format), stream);
   const Side &read = pass.transposed ? p.output : p.input,
              &write = pass.transposed ? p.input : p.output;
   if (pass.transposed && suits_shared_windows(p)) {

@@ -13,19 +13,17 @@ constexpr int kMostChunks = 3;
 // Beyond this many taps, the kernels are bound by arithmetic rather than by memory.
 constexpr int kMemoryBoundTaps = 8;
 
-int vector_width(const Problem& p) { return kVectorBytes / element_bytes(p.format); }
-
 // Runs start at a vector's boundary. Unless a side's rows all do too, they start before the row.
 int runs_per_row(const Problem& p, const Side& side, int positions, int run) {
-  const int width = vector_width(p), skew = side.steps % width ? width - 1 : 0;
+  const int width = vector_width(p.format), skew = side.steps % width ? width - 1 : 0;
   return ceil_div(positions + skew, run);
 }
 
-// A warp prefetches about two turns ahead: in a long row, or else at the same place of a later one.
-Runs runs_for(const Problem& p, int per_row, int per_turn, int splits) {
+// A warp prefetches some turns ahead: in a long row, or else at the same place of a later one.
+Runs runs_for(const Problem& p, int per_row, int per_turn, int splits, int turns_ahead = 2) {
   const int64_t per_split = round_up(ceil_div(int64_t(p.rows) * per_row, splits), per_turn);
   grid_size(per_split * splits);
-  const int ahead = 2 * per_turn;
+  const int ahead = turns_ahead * per_turn;
   const bool is_long = per_row > 4 * ahead;
   return {per_row, splits, int(per_split), is_long ? 0 : ceil_div(ahead, per_row),
           is_long ? ahead : 0};
@@ -100,7 +98,7 @@ void run_channels_first_depthwise(const Problem& p, const Pass& pass, Stream& st
   require_fit(p, pass);
   stream.require_aligned(kVectorBytes, {p.input.data, p.output.data, pass.before_activation});
   if (suits_toeplitz(p)) return toeplitz_pass(p, pass, stream);
-  const int run = vector_width(p) * (p.taps > kMemoryBoundTaps ? 2 : 1);
+  const int run = vector_width(p.format) * (p.taps > kMemoryBoundTaps ? 2 : 1);
   const Runs runs = runs_for_a_pass(p, run, 32, 64, stream.device());
   stream.launch({"conv/kernels/depthwise_channels_first.cuh",
                  instantiation("conv::channels_first_convolution", element_name(p.format), p.taps,
@@ -120,17 +118,18 @@ void channels_first_depthwise_gradients(const GradientArguments& arguments, Stre
   }
   // The runs go on until their last tap has met every output, for the bias's gradient.
   const int outputs_end = p.output.steps + reach(p) - p.padding;
-  const int runs = runs_per_row(p, p.input, std::max(p.input.steps, outputs_end), vector_width(p));
+  const int runs =
+      runs_per_row(p, p.input, std::max(p.input.steps, outputs_end), vector_width(p.format));
   stream.launch({"conv/kernels/depthwise_channels_first.cuh",
                  instantiation("conv::channels_first_gradients", element_name(p.format), p.taps,
                                p.dilation, activation_name(input.pass))},
                 grid_for(p, sums.splits),
-                ChannelsFirstGradientArguments{arguments, runs_for(p, runs, 32, sums.splits)});
+                ChannelsFirstGradientArguments{arguments, runs_for(p, runs, 32, sums.splits, 1)});
 }
 
-// With few taps, about four blocks run on an SM at once.
+// With few taps, about three blocks run on an SM at once.
 int64_t channels_first_weight_blocks(int taps, int channels) {
-  return ceil_div(channels, kChannelWarps * (taps > kMemoryBoundTaps ? 1 : 2));
+  return ceil_div(2 * int64_t(channels), kChannelWarps * (taps > kMemoryBoundTaps ? 2 : 3));
 }
 
 }  // namespace seqops::conv

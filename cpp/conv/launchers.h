@@ -6,13 +6,6 @@
 
 namespace seqops::conv {
 
-// A layer's sizes, with the channels of one group.
-struct Layer {
-  int taps, stride, dilation, groups, inputs, outputs;
-  bool channels_first;
-  auto operator<=>(const Layer&) const = default;
-};
-
 inline Layer layer_of(const Problem& p) {
   return {p.taps,
           p.stride,

@@ -13,6 +13,7 @@ namespace {
 constexpr float kMmaCycles = 1.65f, kSharedBytesPerCycle = 128, kGlobalBytesPerCycle = 13;
 constexpr float kStageCycles = 300;
 constexpr int kMostTiles = 16, kMostGradientTiles = 18;  // of accumulators in a warp
+constexpr int kMostInterleavedTaps = 64;                 // they are all unrolled
 
 // With more channels on both sides, the dense kernels' tiles are full enough. But they would need
 // transposed copies of data that is channels first.
@@ -23,15 +24,23 @@ bool is_narrow(const Layer& layer) {
          int64_t(layer.taps) * layer.dilation <= 4096 && layer.stride <= 32;
 }
 
-// Memory moves whole sectors of 32 bytes, and does better with two at a time.
+// Memory moves whole sectors of 32 bytes, and does better with four at a time.
 float traffic_cycles(float lines, int groups, int channels, bool is_whole_line) {
   const int bytes = 2 * groups * channels;
-  return lines * (is_whole_line ? bytes : round_up(bytes, 32) + 16) / groups / kGlobalBytesPerCycle;
+  const int moved = is_whole_line || bytes % 128 == 0 ? bytes : round_up(bytes, 32) + 32;
+  return lines * moved / groups / kGlobalBytesPerCycle;
 }
 
-float step_cycles(int row_tiles, int column_tiles) {
+// `loaded` is the share of the row tiles that a step loads.
+float step_cycles(int row_tiles, int column_tiles, float loaded = 1) {
   return std::max(row_tiles * column_tiles * kMmaCycles,
-                  (512 * row_tiles + 256 * column_tiles) / kSharedBytesPerCycle);
+                  (512 * row_tiles * loaded + 256 * column_tiles) / kSharedBytesPerCycle);
+}
+
+bool can_interleave(const Layer& layer, const NarrowPlan& plan) {
+  return layer.dilation == 1 && !layer.channels_first && plan.row_tiles > 1 &&
+         plan.taps <= kMostInterleavedTaps && !plan.head_granules() &&
+         plan.span.granules() % 2 == 0;
 }
 
 template <class Plan>
@@ -54,11 +63,14 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
   plan.taps = ceil_div(layer.taps, plan.phases);
   plan.head_phases = layer.taps - (plan.taps - 1) * plan.phases;
   Cheapest<NarrowPlan> best;
-  const auto consider = [&](int groups) {
+  const auto consider = [&](int groups, bool is_interleaved) {
+    plan.is_interleaved = is_interleaved;
     plan.slabs = kNarrowWarps / groups;
     plan.column_chunks = ceil_div(plan.phases * width, 8 * plan.column_tiles);
     const int lines = (plan.rows() - 1) * stride + (plan.taps - 1) * layer.dilation + 1;
-    plan.span = {groups, read / plan.channel_chunks, lines, stride, layer.channels_first};
+    plan.span = {groups, read / plan.channel_chunks, lines,
+                 is_interleaved ? plan.row_tiles : stride, layer.channels_first};
+    if (is_interleaved && (stride > 1 || !can_interleave(layer, plan))) return;
     // Between channel chunks the accumulators must stay as they are.
     if (plan.channel_chunks > 1 && (plan.column_chunks > 1 || plan.head_granules())) return;
     // Where a line is written in several column chunks, small tiles were measured to be faster.
@@ -66,8 +78,10 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
       return;
     if (plan.span.lines_at_once() == 0) return;
     const bool is_whole = groups == layer.groups || layer.channels_first;
+    const float loaded =
+        is_interleaved ? (plan.taps + plan.row_tiles - 1.f) / (plan.taps * plan.row_tiles) : 1;
     const float gemm = plan.column_chunks * plan.steps() * kNarrowWarps *
-                       step_cycles(plan.row_tiles, plan.column_tiles);
+                       step_cycles(plan.row_tiles, plan.column_tiles, loaded);
     const float stage =
         (gemm + kStageCycles) / groups +
         traffic_cycles(lines, groups, plan.span.channels, is_whole && plan.channel_chunks == 1);
@@ -81,7 +95,7 @@ std::optional<NarrowPlan> search_passes(const Layer& layer, bool transposed) {
       for (plan.row_tiles = 1; plan.row_tiles <= std::min(4, kMostTiles / column_tiles);
            plan.row_tiles *= 2) {
         for (int groups = 1; groups <= kNarrowWarps; ++groups) {
-          if (layer.groups % groups == 0) consider(groups);
+          if (layer.groups % groups == 0) consider(groups, false), consider(groups, true);
         }
       }
     }
@@ -139,9 +153,16 @@ const std::optional<NarrowGradientPlan>& gradient_plan(const Layer& layer) {
 
 std::string copier_for(const Side& side, const Span& span, const Stream& stream) {
   stream.require_aligned(side.channels_first ? kVectorBytes : span.copy_bytes(), {side.data});
-  if (side.channels_first)
-    return instantiation("conv::TransposingCopier", span.channels, span.stride);
-  return instantiation("conv::SpanCopier", span.copy_bytes());
+  return side.channels_first ? "conv::TransposingCopier"
+                             : instantiation("conv::SpanCopier", span.copy_bytes());
+}
+
+// The struct `Config`, which tells a kernel its layer and its plan.
+template <class Plan>
+std::string config_for(const Problem& p, const std::string& plan_type, const Plan& plan) {
+  return "struct Config {\n  using Math = " + std::string(math_name(p.format)) +
+         ";\n  static constexpr conv::Layer kLayer{" + members(layer_of(p)) +
+         "};\n  static constexpr " + plan_type + " kPlan{" + members(plan) + "};\n};\n";
 }
 
 }  // namespace
@@ -171,27 +192,27 @@ void run_narrow(const Problem& p, const Pass& pass, Stream& stream) {
   const int parts =
       std::min<int64_t>(std::max<int64_t>(2 * stream.device().multiprocessors / layers, 1),
                         grid_size(int64_t(p.rows) * tiles_per_row));
-  stream.launch(
-      {"conv/kernels/narrow.cuh",
-       instantiation("conv::narrow_convolution", math_name(p.format), pass.transposed,
-                     copier_for(read, plan.span, stream), plan.row_tiles, plan.column_tiles, run,
-                     write.channels_first, activation_name(pass))},
-      {layers * parts, kNarrowThreads, plan.shared_bytes()},
-      NarrowArguments{p, pass, plan, tiles_per_row, parts});
+  stream.launch({"conv/kernels/narrow.cuh",
+                 instantiation("conv::narrow_convolution", "Config", pass.transposed,
+                               copier_for(read, plan.span, stream), run, write.channels_first,
+                               activation_name(pass)),
+                 config_for(p, "conv::NarrowPlan", plan)},
+                {layers * parts, kNarrowThreads, plan.shared_bytes()},
+                NarrowArguments{p, pass, tiles_per_row, parts});
 }
 
 void narrow_weight_sums(const Problem& p, const WeightSums& sums, Stream& stream) {
   const NarrowGradientPlan& plan = gradient_plan(layer_of(p)).value();
   stream.require_aligned(2 * sizeof(float), {sums.data});
   grid_size(int64_t(p.rows) * ceil_div(p.output.steps, plan.output.lines));
-  stream.launch(
-      {"conv/kernels/narrow_weights.cuh",
-       instantiation("conv::narrow_weight_gradient", math_name(p.format),
-                     copier_for(p.input, plan.input, stream),
-                     copier_for(p.output, plan.output, stream), plan.row_tiles, plan.column_tiles)},
-      {int64_t(p.instances) * sums.splits * narrow_weight_blocks(layer_of(p)), kNarrowThreads,
-       plan.shared_bytes()},
-      NarrowGradientArguments{p, sums, plan});
+  stream.launch({"conv/kernels/narrow_weights.cuh",
+                 instantiation("conv::narrow_weight_gradient", "Config",
+                               copier_for(p.input, plan.input, stream),
+                               copier_for(p.output, plan.output, stream)),
+                 config_for(p, "conv::NarrowGradientPlan", plan)},
+                {int64_t(p.instances) * sums.splits * narrow_weight_blocks(layer_of(p)),
+                 kNarrowThreads, plan.shared_bytes()},
+                NarrowGradientArguments{p, sums});
 }
 
 }  // namespace seqops::conv

@@ -6,7 +6,7 @@ namespace {
 // How many classes a thread moves at once: a vector's worth, if frames are long enough and all
 // start where they can.
 int classes_at_once(const Problem& p, const void* gradient = nullptr) {
-  const int wide = kVectorBytes / element_bytes(p.format);
+  const int wide = vector_width(p.format);
   const bool aligned = is_aligned(p.logits, kVectorBytes) && is_aligned(gradient, kVectorBytes);
   return p.classes > 128 && p.classes % wide == 0 && aligned ? wide : 1;
 }

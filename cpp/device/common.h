@@ -39,6 +39,8 @@ constexpr int element_bytes(Format format) {
 // The widest access that a thread can make.
 constexpr int kVectorBytes = 16;
 
+constexpr int vector_width(Format format) { return kVectorBytes / element_bytes(format); }
+
 // The widest access that `bytes` are a multiple of.
 constexpr int access_bytes(int bytes) {
   return bytes % kVectorBytes ? bytes & -bytes : kVectorBytes;

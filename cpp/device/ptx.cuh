@@ -27,6 +27,12 @@ __device__ inline bool elect() {
 
 // Arithmetic
 
+__device__ inline float sum_over_warp(float sum) {
+#pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+  return sum;
+}
+
 __device__ inline float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -230,6 +236,13 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool real = true)
                  "r"(real ? kBytes : 0), "n"(kBytes)
                  : "memory");
   }
+}
+
+// The same for 16 bytes, which also brings the 256 around them into L2.
+__device__ inline void cp_async_and_prefetch(uint32_t to, const void* from, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
 }
 
 // Copies only the first `bytes` of 16, and writes zeros for the rest.

@@ -1,6 +1,9 @@
 // How a launcher names a kernel, and what a kernel is compiled for.
 #pragma once
 
+#include <array>
+#include <bit>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -48,6 +51,16 @@ inline std::string constants(Constants all) {
   for (const auto& [name, value] : all)
     text.append("  static constexpr ").append(name).append(" = ").append(std::to_string(value)) +=
         ";\n";
+  return text;
+}
+
+// The members of a struct of ints from `first` on, with commas between them.
+template <class Ints>
+std::string members(const Ints& ints, int first = 0) {
+  const auto all = std::bit_cast<std::array<int, sizeof ints / sizeof(int)>>(ints);
+  std::string text;
+  for (const int member : std::span(all).subspan(first))
+    text.append(text.empty() ? "" : ", ").append(std::to_string(member));
   return text;
 }
 

@@ -1,7 +1,5 @@
 #include "rnn/launchers.h"
 
-#include <bit>
-#include <span>
 #include <tuple>
 
 #include "host/memo.h"
@@ -26,16 +24,6 @@ std::string options_of(const Problem& p) {
   return constants({{"bool kPadsUnits", p.padding_units > 0},
                     {"bool kResets", p.resets != nullptr},
                     {"bool kWritesGates", p.gates_out != nullptr}});
-}
-
-// The members of a struct of ints from `first` on, with commas between them.
-template <class Ints>
-std::string members(const Ints& ints, int first) {
-  const auto all = std::bit_cast<std::array<int, sizeof ints / sizeof(int)>>(ints);
-  std::string text;
-  for (const int member : std::span(all).subspan(first))
-    text.append(text.empty() ? "" : ", ").append(std::to_string(member));
-  return text;
 }
 
 void clear_bias_gradient(const Problem& p, Stream& stream) {
@@ -114,7 +102,7 @@ const Schedule& schedule_for(const Problem& p, const Device& device, const Overr
 std::string config_for(const std::string& cell, const Problem& p, const Plan& plan,
                        const std::string& more) {
   const std::string plan_text = plan.scope == Scope::kWide
-                                    ? "WidePlan kPlan{" + members(plan.wide, 0)
+                                    ? "WidePlan kPlan{" + members(plan.wide)
                                     : "KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope) +
                                           ", " + members<KernelPlan>(plan, 1);
   return "struct Config {\n  using Math = " + std::string(math_of(p)) +

@@ -62,6 +62,7 @@ void narrow_layers(Format format, Stream& stream) {
   if (element_bytes(format) != 2) return;
   for (const Sizes& sizes : {Sizes{301, 32, 32, 7, 9, 1, 3},
                              {277, 4, 72, 8},
+                             {530, 4, 320, 8},
                              {210, 12, 22, 15, 7},
                              {830, 32, 64, 41, 20, 4, 1, 8},
                              {200, 2, 2, 3, 1},
@@ -110,6 +111,7 @@ void channels_first_layers(Format format, Stream& stream) {
                              {2200, 3, 3, 3, 20, 1, 37, 3},
                              {301, 12, 22, 15, 7},
                              {300, 64, 64, 3, 16, 1, 16},
+                             {7, 16, 24, 3, 1},
                              {830, 32, 64, 41, 20, 4, 1, 8}}) {
     Case layer(format, sizes);
     Problem& p = layer.p;

@@ -33,6 +33,22 @@ struct Problem {
   const int32_t* starts;
 };
 
+// A layer's sizes, with the channels of one group.
+struct Layer {
+  int taps, stride, dilation, groups, inputs, outputs, channels_first;
+#ifndef __CUDACC_RTC__
+  auto operator<=>(const Layer&) const = default;
+#endif
+};
+
+// The same problem, with its layer's sizes known to the compiler.
+constexpr Problem specialised(Problem p, Layer layer) {
+  p.taps = layer.taps, p.stride = layer.stride, p.dilation = layer.dilation;
+  p.groups = layer.groups;
+  p.input.channels = layer.groups * layer.inputs, p.output.channels = layer.groups * layer.outputs;
+  return p;
+}
+
 // One pass from one side to the other.
 struct Pass {
   bool transposed;

@@ -90,14 +90,14 @@ class ChannelGradients {
     uint64_t spoiled = 0;
 #pragma unroll
     for (int k = 0; k <= kTaps; ++k) {
-      const float total = sum_over_warp(sums[k]);
+      const float total = ptx::sum_over_warp(sums[k]);
       if (threadIdx.x % 32 == 0) walk_.sum_for(arguments_.sums, k) = total;
       spoiled |= uint64_t(isnan(total)) << k;
     }
 #pragma unroll 1
     for (int k = 0; k < kTaps && spoiled; ++k) {
       if (!(spoiled >> k & 1)) continue;
-      const float total = sum_over_warp(redo(k));
+      const float total = ptx::sum_over_warp(redo(k));
       if (threadIdx.x % 32 == 0) walk_.sum_for(arguments_.sums, k) = total;
     }
   }

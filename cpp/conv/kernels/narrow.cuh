@@ -8,11 +8,16 @@ namespace seqops::conv {
 
 // A lane's sums for a row are runs of kRun channels, which it stores as vectors. To write channels
 // first, its two rows of an MMA are neighbouring positions, and it stores those as a pair.
-template <class Math, bool kTransposed, int kRowTiles, int kColumnTiles, int kRun,
-          bool kWritesChannelsFirst>
+template <class Config, bool kTransposed, int kRun, bool kWritesChannelsFirst>
 class NarrowBlock {
+  using Math = typename Config::Math;
   using Element = typename Math::Element;
   static constexpr int kFragmentBytes = NarrowPlan::kFragmentBytes;
+  static constexpr int kRowTiles = Config::kPlan.row_tiles,
+                       kColumnTiles = Config::kPlan.column_tiles;
+  static constexpr bool kInterleaved = Config::kPlan.is_interleaved;
+  // Unrolled steps have constant offsets, but many would take long to compile.
+  static constexpr int kUnrolledSteps = std::min(256 / (kRowTiles * kColumnTiles), 64);
 
  public:
   using Accumulators = float[kRowTiles][kColumnTiles][4];
@@ -33,10 +38,6 @@ class NarrowBlock {
   // The whole block calls this. All that pads the GEMM is zero.
   __device__ void lay_out_weights() const {
     const Span& span = plan_.span;
-    for (int i = threadIdx.x; i < 2 * plan_.steps(); i += kNarrowThreads) {
-      ptx::store_shared(shared_ + plan_.offsets_start() + 4 * i,
-                        span.window_offset(max(granule_at(i), 0), p_.dilation));
-    }
     for (int i = threadIdx.x; i < span.groups * plan_.columns(); i += kNarrowThreads) {
       const int channel =
           (first_group_ + i / plan_.columns()) * width_ + i % plan_.columns() % width_;
@@ -48,7 +49,7 @@ class NarrowBlock {
     const Element* weights = static_cast<const Element*>(pass_.weights) +
                              int64_t(instance_) * p_.taps * inputs * p_.output.channels;
     const int lane = threadIdx.x % 32;
-#pragma unroll 2
+#pragma unroll std::max(8 / kColumnTiles, 2)
     for (int index = threadIdx.x / 32; index < plan_.fragments() / kColumnTiles;
          index += kNarrowWarps) {
       Digits digits{uint32_t(index)};
@@ -92,10 +93,11 @@ class NarrowBlock {
   // head, as those zeros would let an infinity or a NaN through.
   __device__ __forceinline__ void multiply(Accumulators& acc, uint32_t span, int channel_chunk,
                                            int column_chunk) const {
-    const uint32_t a = span + group_ * plan_.span.group_bytes() +
-                       (first_row_ + row_of(threadIdx.x % 16)) * plan_.span.pitch();
+    const int line = first_row_ / (kInterleaved ? kRowTiles : 1) + row_of(threadIdx.x % 16);
+    const uint32_t a = span + group_ * plan_.span.group_bytes() + line * plan_.span.pitch();
     const int chunk = (group_ * plan_.channel_chunks + channel_chunk) * plan_.column_chunks;
     const uint32_t b = weights_of((chunk + column_chunk) * plan_.steps());
+    if constexpr (kInterleaved) return add_taps(acc, a, b);
     if (kTransposed && plan_.head_granules()) {
       add_steps(acc, a, b, 0, plan_.head_granules());
 #pragma unroll
@@ -126,11 +128,12 @@ class NarrowBlock {
         continue;
       }
       const int phases = kTransposed ? plan_.phases : 1;
-      const int first_t = first + (first_row_ + threadIdx.x % 32 / 4) * phases + phase;
+      const int first_t =
+          first + (first_row_ + row_in_slab(0, threadIdx.x % 32 / 4)) * phases + phase;
       const int64_t origin = (row * write_.steps + first_t) * write_.channels + channel;
 #pragma unroll
       for (int line = 0; line < 2 * kRowTiles; ++line) {
-        const int further = 8 * line * phases, t = first_t + further;
+        const int further = row_in_slab(line / 2, line % 2 * 8) * phases, t = first_t + further;
         float sums[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
@@ -146,6 +149,10 @@ class NarrowBlock {
   }
 
  private:
+  __device__ static int row_in_slab(int row_tile, int m) {
+    return kInterleaved ? m * kRowTiles + row_tile : row_tile * 16 + m;
+  }
+
   // The row of the GEMM that an MMA has in its row `m`. Rows m and m + 8 make a pair. The later
   // four pairs are in reverse order, so that the eight rows of one load lie in different banks.
   __device__ static int row_of(int m) {
@@ -208,28 +215,51 @@ class NarrowBlock {
            threadIdx.x % 32 * 8;
   }
 
+  __device__ __forceinline__ static void add_windows(Accumulators& acc, const uint4* windows,
+                                                     uint32_t b, int step) {
+#pragma unroll
+    for (int tile = 0; tile < kColumnTiles; ++tile) {
+      const uint2 w = ptx::load_shared<uint2>(b + (step * kColumnTiles + tile) * kFragmentBytes);
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) Math::mma(acc[m][tile], windows[m], w.x, w.y);
+    }
+  }
+
+  // All steps of interleaved tiles, which take each pair of granules through all taps.
+  __device__ __forceinline__ void add_taps(Accumulators& acc, uint32_t a, uint32_t b) const {
+    constexpr int kTaps = Config::kPlan.taps, kPairs = Config::kPlan.span.granules() / 2;
+#pragma unroll std::max(kUnrolledSteps / kTaps, 1)
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const uint32_t own = a + (2 * pair + threadIdx.x % 32 / 16) * kVectorBytes;
+      uint4 windows[kRowTiles - 1 + kTaps];
+#pragma unroll
+      for (int line = 0; line < kRowTiles - 1 + kTaps; ++line) {
+        windows[line] = ptx::ldmatrix(own + plan_.span.offset(line));
+        const int tap = line - (kRowTiles - 1);
+        if (tap >= 0) add_windows(acc, windows + tap, b, tap * kPairs + pair);
+      }
+    }
+  }
+
   __device__ __forceinline__ void add_steps(Accumulators& acc, uint32_t a, uint32_t b, int first,
                                             int granules) const {
     const int tile_bytes = 16 * plan_.span.pitch();
-    const int* offsets =
-        reinterpret_cast<const int*>(narrow_shared + plan_.offsets_start()) + threadIdx.x % 32 / 16;
-    int offset = offsets[2 * first];
+    const auto offset_of = [&](int place) {
+      return plan_.span.window_offset(max(granule_at(place), 0), p_.dilation);
+    };
     const auto add_step = [&](int step, bool is_whole) {
+      // The upper lanes address the step's second granule.
+      const int lower = offset_of(2 * step);
+      const int offset = lower + threadIdx.x % 32 / 16 * (offset_of(2 * step + 1) - lower);
       uint4 windows[kRowTiles];
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
         windows[m] = ptx::ldmatrix(a + offset + m * tile_bytes);
         if (!is_whole) windows[m].z = windows[m].w = 0;
       }
-      offset = offsets[2 * min(step + 1, plan_.steps() - 1)];
-#pragma unroll
-      for (int tile = 0; tile < kColumnTiles; ++tile) {
-        const uint2 w = ptx::load_shared<uint2>(b + (step * kColumnTiles + tile) * kFragmentBytes);
-#pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) Math::mma(acc[m][tile], windows[m], w.x, w.y);
-      }
+      add_windows(acc, windows, b, step);
     };
-#pragma unroll 2
+#pragma unroll kUnrolledSteps
     for (int step = first; step < first + granules / 2; ++step) add_step(step, true);
     if (granules % 2) add_step(first + granules / 2, false);
   }
@@ -242,13 +272,13 @@ class NarrowBlock {
   const uint32_t shared_;
 };
 
-template <class Math, bool kTransposed, class Copier, int kRowTiles, int kColumnTiles, int kRun,
-          bool kWritesChannelsFirst, Activation kActivation>
+template <class Config, bool kTransposed, class Copier, int kRun, bool kWritesChannelsFirst,
+          Activation kActivation>
 __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     const __grid_constant__ NarrowArguments arguments) {
-  using Block = NarrowBlock<Math, kTransposed, kRowTiles, kColumnTiles, kRun, kWritesChannelsFirst>;
-  const Problem& p = arguments.problem;
-  const NarrowPlan& plan = arguments.plan;
+  using Block = NarrowBlock<Config, kTransposed, kRun, kWritesChannelsFirst>;
+  const Problem p = specialised(arguments.problem, Config::kLayer);
+  constexpr NarrowPlan plan = Config::kPlan;
   const Pass pass = specialised<kActivation>(arguments.pass);
   const Side &read = kTransposed ? p.output : p.input, &write = kTransposed ? p.input : p.output;
   Digits digits{blockIdx.x};
@@ -260,6 +290,8 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
   const int first_read =
       kTransposed ? p.padding / p.stride - (plan.taps - 1) * p.dilation : -p.padding;
   const int first_written = kTransposed ? -(p.padding % p.stride) : 0;
+  const int rows = ceil_div(write.steps - first_written, kTransposed ? plan.phases : 1);
+  const int stride = kTransposed ? 1 : p.stride, reach = (plan.taps - 1) * p.dilation;
 
   // One span of one tile.
   struct Stage {
@@ -276,7 +308,7 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
   const auto start_copy = [&](const Stage& stage, int slot) {
     if (stage.example < p.rows) {
       copier.start(spans + slot * plan.span.bytes(), row_of(stage),
-                   stage.first_row * plan.span.stride + first_read,
+                   stage.first_row * stride + first_read, (rows - stage.first_row) * stride + reach,
                    stage.channel_chunk * plan.span.channels);
     }
     ptx::cp_async_commit_group();
@@ -300,16 +332,16 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_convolution(
     copier.finish(spans);
     __syncthreads();
     start_copy(next, slot ^ 1);
+    if (!block.has_work(rows - now.first_row)) continue;
     const int first = now.first_row * plan.phases + first_written;
-    if (!block.has_work(ceil_div(write.steps - first, kTransposed ? plan.phases : 1))) continue;
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.column_chunks; ++chunk) {
       block.multiply(acc, spans + slot * plan.span.bytes(), now.channel_chunk, chunk);
       if (!is_last) break;
       block.store(acc, row_of(now), first, chunk);
 #pragma unroll
-      for (int i = 0; i < kRowTiles * kColumnTiles * 4; ++i)
-        acc[i / 4 / kColumnTiles][i / 4 % kColumnTiles][i % 4] = 0.f;
+      for (int i = 0; i < plan.row_tiles * plan.column_tiles * 4; ++i)
+        acc[i / 4 / plan.column_tiles][i / 4 % plan.column_tiles][i % 4] = 0.f;
     }
   }
 }

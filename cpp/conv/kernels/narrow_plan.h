@@ -1,6 +1,6 @@
 // How the narrow kernels divide their work and their shared memory. They serve 16-bit layers whose
 // weights fit in shared memory, and are bound by memory: a block streams tiles of positions through
-// two buffers, and reads each position once for all taps.
+// two buffers, and reads each position once for all taps. Each is compiled for one layer and plan.
 #pragma once
 
 #include "conv/kernels/arguments.h"
@@ -17,7 +17,7 @@ constexpr int kGranule = 8;
 // that lie `stride` apart are neighbours there, and an odd pitch puts them in different banks.
 struct Span {
   int groups, channels, lines, stride;
-  bool is_staged;  // whether the data comes channels first, into a buffer of the same size
+  int is_staged;  // whether the data comes channels first, into a buffer of the same size
 
   constexpr int granules() const { return ceil_div(channels, kGranule); }
   constexpr int pitch() const { return (granules() | 1) * kVectorBytes; }
@@ -43,16 +43,20 @@ struct Span {
   }
 };
 
-// Row q of the GEMM reads `taps` lines from q * span.stride on. A transposed pass with a stride
-// writes that many positions from it, its `phases`, which lie side by side as columns.
+// Row q of the GEMM reads `taps` lines from q * stride on. A transposed pass reads with no stride.
+// It writes that many positions from each row, its `phases`, which lie side by side as columns.
 //
 // Some phases may lack the first tap. That tap is then the head, and has MMAs of its own.
+//
+// A slab's row tiles may be interleaved, so that neighbouring rows lie in neighbouring tiles. What
+// a tile reads for one tap, the tile before it then reads for the next, and one load serves both.
 struct NarrowPlan {
   Span span;
   int taps, phases, head_phases;
   int channel_chunks;  // a tile's channels come in this many spans
   int slabs;           // a warp takes one of these, of one group, through all column chunks
   int row_tiles, column_tiles, column_chunks;  // of MMAs, for a slab
+  int is_interleaved;
 
   constexpr int rows() const { return slabs * 16 * row_tiles; }
   constexpr int head_granules() const { return head_phases < phases ? span.granules() : 0; }
@@ -61,7 +65,7 @@ struct NarrowPlan {
   constexpr int steps() const { return head_steps() + ceil_div(tail_granules(), 2); }
 
   // Shared memory holds two spans, the weights [group][channel chunk][column chunk][step][column
-  // tile] as B fragments, the bias [group][column], and the offset of each step's two granules.
+  // tile] as B fragments, and the bias [group][column].
   static constexpr int kFragmentBytes = 256;
   constexpr int fragments() const {
     return span.groups * channel_chunks * column_chunks * steps() * column_tiles;
@@ -69,14 +73,12 @@ struct NarrowPlan {
   constexpr int weights_start() const { return 2 * span.bytes(); }
   constexpr int columns() const { return column_chunks * column_tiles * 8; }
   constexpr int bias_start() const { return weights_start() + fragments() * kFragmentBytes; }
-  constexpr int offsets_start() const { return bias_start() + span.groups * columns() * 4; }
-  constexpr int shared_bytes() const { return offsets_start() + 2 * steps() * 4; }
+  constexpr int shared_bytes() const { return bias_start() + span.groups * columns() * 4; }
 };
 
 struct NarrowArguments {
   Problem problem;
   Pass pass;
-  NarrowPlan plan;
   int tiles_per_row, parts;  // each of `parts` blocks takes every so many of all tiles
 };
 
@@ -99,7 +101,6 @@ struct NarrowGradientPlan {
 struct NarrowGradientArguments {
   Problem problem;
   WeightSums sums;
-  NarrowGradientPlan plan;
 };
 
 }  // namespace seqops::conv

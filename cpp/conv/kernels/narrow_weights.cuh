@@ -31,8 +31,9 @@ class NarrowGradientWarp {
     }
 #pragma unroll
     for (int pair = 0; pair < kColumnTiles / 2; ++pair) {
-      const int granule = min(first_column_tile_ + 2 * pair + half, output.granules() - 1);
-      b_[pair] = input.bytes() + group_ * output.group_bytes() + position * output.pitch() +
+      const int granule =
+          min(first_column_tile_ + 2 * pair + int(threadIdx.x % 32 / 16), output.granules() - 1);
+      b_[pair] = input.bytes() + group_ * output.group_bytes() + threadIdx.x % 16 * output.pitch() +
                  granule * kVectorBytes;
     }
   }
@@ -40,15 +41,19 @@ class NarrowGradientWarp {
   // Adds the warp's share of a stage's first `positions`.
   __device__ __forceinline__ void add(uint32_t stage, int positions) {
     if (split_ >= plan_.splits) return;
+    const int apart = 16 * plan_.splits, steps = plan_.output.lines / apart;
     int first = 16 * split_;
-#pragma unroll 2
-    for (; first + 16 <= positions; first += 16 * plan_.splits) add_step(stage, first, ~0u, ~0u);
+    if (positions == plan_.output.lines) {
+#pragma unroll 8
+      for (int step = 0; step < steps; ++step, first += apart) add_step(stage, first, ~0u, ~0u);
+    }
     // The outputs beyond are zeros, which would turn an infinite input into NaN.
     const auto mask = [&](int at) {
       const int left = positions - first - at - int(threadIdx.x % 4 * 2);
       return left >= 2 ? ~0u : left == 1 ? 0xffffu : 0u;
     };
-    if (first < positions) add_step(stage, first, mask(0), mask(8));
+#pragma unroll 1
+    for (; first < positions; first += apart) add_step(stage, first, mask(0), mask(8));
   }
 
   // The whole block calls this. The first split takes in the others, in order.
@@ -107,8 +112,8 @@ class NarrowGradientWarp {
       if (m == kRowTiles - 1 && has_bias_) a.y = a.w = Element::pair(1.f, 1.f);
 #pragma unroll
       for (int pair = 0; pair < kColumnTiles / 2; ++pair) {
-        Math::mma(acc_[m][2 * pair], a, b[pair].x, b[pair].z);
-        Math::mma(acc_[m][2 * pair + 1], a, b[pair].y, b[pair].w);
+        Math::mma(acc_[m][2 * pair], a, b[pair].x, b[pair].y);
+        Math::mma(acc_[m][2 * pair + 1], a, b[pair].z, b[pair].w);
       }
     }
   }
@@ -121,11 +126,11 @@ class NarrowGradientWarp {
   float acc_[kRowTiles][kColumnTiles][4] = {};
 };
 
-template <class Math, class InputCopier, class OutputCopier, int kRowTiles, int kColumnTiles>
+template <class Config, class InputCopier, class OutputCopier>
 __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
     const __grid_constant__ NarrowGradientArguments arguments) {
-  const Problem& p = arguments.problem;
-  const NarrowGradientPlan& plan = arguments.plan;
+  const Problem p = specialised(arguments.problem, Config::kLayer);
+  constexpr NarrowGradientPlan plan = Config::kPlan;
   const int parts = arguments.sums.splits, positions = plan.output.lines;
   Digits digits{blockIdx.x};
   const int first_column = digits.take(plan.column_blocks) * plan.output.channels;
@@ -144,15 +149,17 @@ __global__ __launch_bounds__(kNarrowThreads, 2) void narrow_weight_gradient(
     const int count = tile / tiles_per_row < p.rows ? p.output.length(row) - first : 0;
     if (count > 0) {
       const uint32_t stage = stages + slot * plan.stage_bytes();
-      inputs.start(stage, row, first * p.stride - p.padding);
-      outputs.start(stage + plan.input.bytes(), row, first, first_column);
+      // The warps take whole MMAs of positions, and mask the inputs of those beyond.
+      inputs.start(stage, row, first * p.stride - p.padding,
+                   min(count, positions) * p.stride + (p.taps - 1) * p.dilation);
+      outputs.start(stage + plan.input.bytes(), row, first, round_up(count, 16), first_column);
     }
     ptx::cp_async_commit_group();
     return min(count, positions);
   };
 
   int next = start_copy(part, !InputCopier::kInPlace), slot = 0;
-  NarrowGradientWarp<Math, kRowTiles, kColumnTiles> warp(p, plan);
+  NarrowGradientWarp<typename Config::Math, plan.row_tiles, plan.column_tiles> warp(p, plan);
   for (uint32_t tile = part; tile < p.rows * tiles_per_row;
        tile += parts, slot ^= InputCopier::kInPlace) {
     const int count = next;

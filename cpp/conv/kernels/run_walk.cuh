@@ -65,10 +65,4 @@ class RunWalk {
   const Runs& runs_;
 };
 
-__device__ inline float sum_over_warp(float sum) {
-#pragma unroll
-  for (int apart = 16; apart > 0; apart /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, apart);
-  return sum;
-}
-
 }  // namespace seqops::conv

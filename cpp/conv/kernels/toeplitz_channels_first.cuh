@@ -178,7 +178,7 @@ __global__ __launch_bounds__(32 * kChannelWarps, 2) void channels_first_toeplitz
   walk.template each<true>([&](const auto& run, bool) { products.add(p, run); });
   const int lane = threadIdx.x % 32;
   float own = products.total(lane * p.dilation + S::lead(p));
-  const float bias = sum_over_warp(products.bias);
+  const float bias = ptx::sum_over_warp(products.bias);
 
   // At a row's ends, the zeros beyond one side meet the other. If that is not finite, the sum is
   // NaN, and is computed again from only the pairs that the tap joins.
@@ -196,7 +196,7 @@ __global__ __launch_bounds__(32 * kChannelWarps, 2) void channels_first_toeplitz
           sum = fmaf(run.input[read], run.output[t], sum);
       }
     });
-    sum = sum_over_warp(sum);
+    sum = ptx::sum_over_warp(sum);
     if (lane == k) own = sum;
   }
   if (lane < p.taps) walk.sum_for(arguments.sums, lane) = own;

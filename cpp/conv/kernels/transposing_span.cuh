@@ -8,35 +8,31 @@
 
 namespace seqops::conv {
 
-// For a span of kChannels and kStride.
-template <int kChannels, int kStride>
 class TransposingCopier {
  public:
   static constexpr bool kFillsGranules = true, kInPlace = false;
 
   __device__ TransposingCopier(const Span& span, const Side& side, int group_channels,
                                int first_group)
-      : span_{span.groups, kChannels, span.lines, kStride},
-        side_(side),
-        group_channels_(group_channels),
-        first_group_(first_group) {}
+      : span_(span), side_(side), group_channels_(group_channels), first_group_(first_group) {}
 
   // A channel's copy starts with the vector in which position `first` lies.
-  __device__ void start(uint32_t to, int64_t row, int first, int first_channel = 0) {
+  __device__ void start(uint32_t to, int64_t row, int first, uint32_t needed,
+                        int first_channel = 0) {
     const int64_t origin =
         (row * side_.channels + first_group_ * group_channels_ + first_channel) * side_.steps;
     const int length = side_.length(row), vectors = span_.vectors_per_channel();
-    staged_ = to, first_ = first, skew_ = origin + first;
+    staged_ = to, first_ = first, skew_ = origin + first, lines_ = min(needed, span_.lines);
     // Eight lanes take a channel, and so ask L2 for whole lines.
 #pragma unroll 1
-    for (uint32_t index = threadIdx.x / 8; index < span_.groups * kChannels;
+    for (uint32_t index = threadIdx.x / 8; index < span_.groups * span_.channels;
          index += kNarrowThreads / 8) {
-      const int channel = index / kChannels * group_channels_ + index % kChannels;
+      const int channel = index / span_.channels * group_channels_ + index % span_.channels;
       int at = first - skew_of(channel) + threadIdx.x % 8 * 8;
       const uint16_t* from =
           static_cast<const uint16_t*>(side_.data) + origin + int64_t(channel) * side_.steps + at;
 #pragma unroll 2
-      for (int v = threadIdx.x % 8; v < vectors; v += 8, at += 64, from += 64) {
+      for (int v = threadIdx.x % 8; 8 * v < lines_ + 7; v += 8, at += 64, from += 64) {
         const int count = at > -8 ? min(max(length - at, 0), 8) : 0;
         ptx::cp_async_first(to + (index * vectors + v) * kVectorBytes, from, 2 * count);
       }
@@ -68,15 +64,16 @@ class TransposingCopier {
 #pragma unroll
     for (int c = 0, channel = first_channel; c < kGranule; ++c, ++channel) {
       from[c] = staged_ +
-                (group * kChannels + channel) * span_.vectors_per_channel() * kVectorBytes +
+                (group * span_.channels + channel) * span_.vectors_per_channel() * kVectorBytes +
                 2 * skew_of(group * group_channels_ + channel);
     }
 #pragma unroll 2
-    for (uint32_t line = first_line; line < span_.lines; line += step) {
+    for (uint32_t line = first_line; line < lines_; line += step) {
       uint32_t words[4] = {};
 #pragma unroll
       for (int c = 0; c < kGranule; c += 2) {
-        if (first_ + int(line) < 0 || (kChannels % kGranule && first_channel + c >= kChannels))
+        if (first_ + int(line) < 0 ||
+            (span_.channels % kGranule && first_channel + c >= span_.channels))
           break;
         words[c / 2] = __byte_perm(ptx::load_shared<uint16_t>(from[c] + 2 * line),
                                    ptx::load_shared<uint16_t>(from[c + 1] + 2 * line), 0x5410);
@@ -90,7 +87,7 @@ class TransposingCopier {
   const int group_channels_, first_group_;
   // Of the last copy. Only the lowest bits of the skew count.
   uint32_t staged_, skew_;
-  int first_;
+  int first_, lines_;
 };
 
 }  // namespace seqops::conv

@@ -36,8 +36,7 @@ __device__ float2 normaliser(const Element* logits, int classes) {
   const float own = largest;
   for (int mask = 16; mask; mask /= 2)
     largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, mask));
-  sum *= ptx::exp2((own - largest) * kLog2E);
-  for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, mask);
+  sum = ptx::sum_over_warp(sum * ptx::exp2((own - largest) * kLog2E));
   return sum == 0.f ? float2{} : float2{largest, logf(sum)};
 }
 
