@@ -25,6 +25,8 @@ DEPTHWISE = {
     "unlike rows": (203, 8, 8, 31, {"padding": (15, 14)}),
     "round": (256, 8, 8, 9, {"padding": (8, 0), "activation": "gelu"}),
     "causal": (131, 12, 12, 4, {"padding": (3, 0), "activation": "silu"}),
+    "short": (5, 8, 8, 3, {"padding": (1, 1)}),
+    "shorter than the taps": (11, 8, 8, 31, {"padding": (15, 15)}),
     "valid": (150, 8, 8, 7, {}),
     "one tap": (129, 8, 8, 1, {"padding": (0, 5)}),
     "dilated": (190, 8, 8, 33, {"dilation": 2, "padding": (40, 3)}),
@@ -34,6 +36,8 @@ DENSE = {
     "dilated": (300, 64, 64, 3, {"dilation": 16, "padding": (32, 0)}),
     "odd": (531, 12, 22, 15, {"padding": (7, 7), "activation": "silu"}),
     "grouped and strided": (610, 16, 64, 41, {"groups": 4, "stride": 4, "padding": (21, 20)}),
+    "short": (7, 16, 24, 3, {"padding": (1, 1)}),
+    "short and strided": (21, 8, 16, 5, {"stride": 2, "dilation": 2}),
     "one input": (700, 1, 72, 10, {"stride": 5}),
     "many inputs": (141, 192, 7, 5, {"padding": (2, 2)}),
 }
@@ -110,7 +114,6 @@ def test_the_layers_of_these_tests_take_those_kernels():
 @pytest.mark.parametrize(
     "sizes, options, format",
     [
-        ((100, 16, 16, 3), {}, "bfloat16"),
         ((200, 16, 16, 3), {}, "float32"),
         ((200, 128, 128, 7), {}, "bfloat16"),
         ((400, 8, 8, 3), {"groups": 8, "stride": 2}, "bfloat16"),

@@ -12,8 +12,8 @@ from jax_seqops._conv.kernels import Dense, Depthwise, Kernels
 from jax_seqops._core import extension
 from jax_seqops._core.layout import Result
 
-# These kernels' tiles end with each example, and a warp takes only one channel.
-_LEAST_STEPS, _LEAST_DEPTHWISE_CHANNELS = 128, 8
+# A warp of the depthwise kernels takes only one channel.
+_LEAST_DEPTHWISE_CHANNELS = 8
 
 
 class _ChannelsFirst(Kernels):
@@ -60,11 +60,10 @@ class _Depthwise(_ChannelsFirst, Depthwise):
         return extension.kernels().conv_channels_first_weight_blocks(taps, channels)
 
 
-def without_transposing(ours: Kernels, x: jax.Array) -> Kernels:
+def without_transposing(ours: Kernels) -> Kernels:
     """`ours`, or what replaces them. `docs/convolution.md` states this rule."""
     config, (taps, _, outputs) = ours.config, ours.kernel.shape
-    steps = x.shape[1] if config.transposed else config.steps
-    if not config.channels_first or (isinstance(steps, int) and steps < _LEAST_STEPS):
+    if not config.channels_first:
         return ours
     if isinstance(ours, Depthwise):
         if config.transposed or outputs < _LEAST_DEPTHWISE_CHANNELS or config.stride > 1:

@@ -32,7 +32,7 @@ def _passes(config: Config, launch: Launcher, operands: Arrays) -> kernels.Kerne
     if routed is not ours:
         return routed
     x = operands["x"]
-    return segments.within_memory(channels_first.without_transposing(ours, x), x)
+    return segments.within_memory(channels_first.without_transposing(ours), x)
 
 
 def _forward(
