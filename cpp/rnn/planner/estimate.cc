@@ -8,6 +8,9 @@
 namespace seqops::rnn {
 namespace {
 
+// How much of the streamed weights stays in L2 from one reading to the next, which goes backwards.
+constexpr float kKilobytesInL2 = 24 * 1024;
+
 // What one step reads and writes of the sequences, for this many units over all rows.
 float sequence_kilobytes(const Shape& shape, float units) {
   return units * (2 * shape.gates + 3) * element_bytes(shape.format) / 1024;
@@ -133,24 +136,26 @@ float streamed_cycles(const Shape& shape, const Device& device, int steps, const
       cost.streamed_gate[shape.backward] * (shape.gates + 1) * halves * (size + 2) / 4;
   const float tile =
       (stage * plan.stages + cells) / plan.splits + cost.streamed_step[shape.backward];
-  // As odd steps go backwards along K, about 32 MB of the weights come from L2.
   const float weights =
       float(shape.layers()) * shape.gates * shape.units * shape.units * size / 1024;
-  const float step = ceil_div(plan.tiles, device.multiprocessors) * tile +
-                     std::max(weights - 32 * 1024, 0.f) * cost.streamed_dram_kilobyte +
-                     sequence_kilobytes(shape, all_units(shape)) * cost.streamed_kilobyte;
+  const float step =
+      ceil_div(plan.tiles, device.multiprocessors) * tile +
+      std::max(weights - kKilobytesInL2, 0.f) * cost.streamed_dram_kilobyte[shape.backward] +
+      sequence_kilobytes(shape, all_units(shape)) * cost.streamed_kilobyte;
   return cost.streamed_launch + plan.operands_start / 1024 * cost.packed_kilobyte +
          (steps + 1.f) * step;
 }
 
-float wide_stage_cycles(const WidePlan& plan, const Costs::Wide& cost) {
+// `missed` is the share of the streamed weights that comes from DRAM.
+float wide_stage_cycles(const WidePlan& plan, float missed, const Costs::Wide& cost) {
   const float streamed = float(plan.streamed_stages()) / plan.stages;
   return soft_max({
       plan.gemm_groups * plan.columns * cost.column,
       // Shared memory delivers both factors, and takes in what is copied.
       plan.gemm_groups * (cost.least_stage + plan.columns * cost.stage_column),
       (plan.operand_bytes() + streamed * plan.weight_bytes()) / 1024 * cost.kilobyte,
-      cost.ring_latency / (plan.slots - 1) * (plan.slots <= plan.turns * plan.stages),
+      (cost.ring_latency + std::sqrt(missed) * cost.dram_latency) / (plan.slots - 1) *
+          (plan.slots <= plan.turns * plan.stages),
       (streamed > 0) * cost.streamed_stage,
   });
 }
@@ -158,9 +163,12 @@ float wide_stage_cycles(const WidePlan& plan, const Costs::Wide& cost) {
 float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, int steps,
                   const Costs::Wide& cost) {
   const int pass = shape.backward, size = element_bytes(shape.format);
+  const float streamed = layers_at_once * plan.streamed_bytes() / 1024.f;
+  const float from_dram = std::max(streamed - kKilobytesInL2, 0.f);
+  const float stage = wide_stage_cycles(plan, from_dram / std::max(streamed, 1.f), cost);
   const float own_sums =
       plan.gemm_groups * plan.own_rows() * plan.columns * plan.sum_bytes / 1024.f;
-  const float gemm = plan.stages * wide_stage_cycles(plan, cost) + cost.turn +
+  const float gemm = plan.stages * stage + cost.turn +
                      own_sums * ((plan.splits - 1) * cost.sent_kilobyte[0] + cost.sent_kilobyte[1]);
 
   const int busy = std::min(plan.own_rows(), plan.pass_rows()) * plan.units / kUnitsPerThread;
@@ -174,17 +182,15 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
 
   const float waves = ceil_div(shape.layers(), layers_at_once);
   const float sequences = sequence_kilobytes(shape, all_units(shape)) / waves * sectors;
-  const float streamed = layers_at_once * plan.streamed_bytes() / 1024.f;
   const float copied =
       plan.turns * (plan.row_groups * streamed +
                     layers_at_once * plan.blocks() * plan.stages * (plan.operand_bytes() / 1024.f));
-  // About 24 MB of the weights stay in L2 from one turn to the next.
-  const float from_dram = plan.turns * std::max(streamed - 24 * 1024, 0.f);
   const float step = soft_max({
       exchange + gemm,
       plan.turns * (gemm + cost.sharing * cells),
       plan.turns * cells,
-      sequences * cost.global_kilobyte + copied * cost.l2_kilobyte + from_dram * cost.dram_kilobyte,
+      sequences * cost.global_kilobyte + copied * cost.l2_kilobyte +
+          plan.turns * from_dram * cost.dram_kilobyte,
   });
   const float weights = plan.stages * plan.weight_bytes() / 1024.f * cost.weight_kilobyte[pass];
   return waves * (cost.launch + weights + steps * step);
