@@ -70,6 +70,9 @@ def recurrent(draw, implementation, large):
     on_hopper = not draw.made.get("card") and extension.local_capabilities() == {"9.0"}
     if on_hopper and hidden > 4 and format != "highest" and draw.one("wide", False, False, True):
         scope = "wide"
+    may_stack = cell != "relu" and not both and scope in ("", "streamed", "wide")
+    if may_stack and draw.one("stack", False, True):
+        init["num_layers"], call["resets"] = 2, None  # small layers then run as a pair
     count = draw.one("units per thread", 1, 2) if scope == "compact" and hidden > 2 else 0
     with override(rnn_scope=scope, rnn_units_per_thread=count):
         check_layer(

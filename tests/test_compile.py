@@ -38,7 +38,7 @@ def every_kind(card):
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
         recurrent("lstm", 16, 1024),
-        recurrent("gru", 256, 128),
+        recurrent("gru", 256, 64, layers=2),
         recurrent("lstm", 128, 1200),
         recurrent("rnn", 2000, 6000),
         generated("norm_gru", 16, 256),
@@ -121,12 +121,15 @@ def test_every_kind_of_kernel_compiles(card, major):
 
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
+    "pair": functools.partial(recurrent, "lstm", 4, 16, layers=2),
     "large gru": functools.partial(recurrent, "gru", 8, 800),
     # Its GEMMs really run, so it gets fewer steps.
     "wide lstm": lambda steps: recurrent("lstm", 128, 1200, steps=min(steps, 150)),
     "generated": functools.partial(generated, "norm_gru", 4, 64),
     "narrow dense": functools.partial(convolution, 3, 32, 32),
     "depthwise": functools.partial(convolution, 15, 16, 16, groups=16),
+    "channels first": functools.partial(convolution, 3, 32, 32, channels_first=True),
+    "depthwise channels first": functools.partial(convolution, 15, 8, 8, 8, channels_first=True),
     "few channels": functools.partial(convolution, 10, 1, 16, stride=5),
     "ctc": lambda steps: ctc(8, steps=steps, labels=steps // 2),
     "beam search": beam_search,

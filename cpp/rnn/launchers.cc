@@ -12,7 +12,7 @@ const char* math_of(const Problem& p) { return math_name(p.format, false); }
 
 void require_aligned_units(const Problem& p, int units_per_thread, const Stream& stream) {
   const int bytes = units_per_thread * element_bytes(p.format);
-  stream.require_aligned(bytes * p.gates, {p.gates_in, p.gates_out});
+  stream.require_aligned(bytes * p.gates, {p.gates_in, p.gates_out, p.input_gradient});
   stream.require_aligned(bytes, {p.extra_in, p.extra_out, p.h_prev, p.y});
   stream.require_aligned(units_per_thread * sizeof(float),
                          {p.bias, p.h_in, p.c_in, p.h_out, p.c_out, p.bias_gradient});
@@ -133,9 +133,12 @@ Problem some_instances(Problem p, int first, int count) {
   skip(p.weights, width * p.units * p.gates * size);
   skip(p.bias, width * p.biases * sizeof(float));
   skip(p.lengths, p.rows * sizeof(int32_t)), skip(p.resets, int64_t(p.rows) * p.steps);
-  skip(p.gates_in, sequence * p.gates), skip(p.gates_out, sequence * p.gates);
+  const int64_t outputs = p.pair_input_gates ? width / 2 * p.rows * (p.steps - 1) * size : sequence;
+  const int64_t inputs = outputs * (p.pair_input_gates ? p.pair_input_gates : p.gates);
+  skip(p.gates_in, p.backward ? sequence * p.gates : inputs), skip(p.gates_out, sequence * p.gates);
+  skip(p.input_gradient, inputs);
   skip(p.extra_in, sequence), skip(p.extra_out, sequence);
-  skip(p.h_prev, sequence), skip(p.y, sequence);
+  skip(p.h_prev, sequence), skip(p.y, outputs);
   skip(p.h_in, state), skip(p.c_in, state), skip(p.h_out, state), skip(p.c_out, state);
   skip(p.bias_gradient, state * p.biases);
   p.instances = count;
@@ -148,6 +151,14 @@ Cell cell_named(std::string_view name, Format format, bool relu, bool clips) {
   if (name == "gru") return {instantiation("rnn::Gru", exact), kGru};
   if (name == "rnn") return {instantiation("rnn::Elman", exact, relu), kElman};
   throw std::runtime_error("no cell is named " + std::string(name));
+}
+
+Cell pair_of(const Cell& cell, Format format) {
+  const auto [gates, biases] = cell.counts;
+  // Every bias needs a gate, since the upper layer gets both sides from the GEMM.
+  const std::string type =
+      gates < biases ? instantiation("rnn::GruOfFourGates", format == Format::kFloat32) : cell.type;
+  return {instantiation("rnn::Pair", type, gates), {biases, biases}};
 }
 
 void run_plan(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {

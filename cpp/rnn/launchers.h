@@ -14,6 +14,9 @@ struct Cell {
 // "lstm", "gru" or "rnn".
 Cell cell_named(std::string_view name, Format format, bool relu = false, bool clips = false);
 
+// The cell that runs two stacked layers as one: see kernels/pair.cuh.
+Cell pair_of(const Cell& cell, Format format);
+
 // Plans the problem and runs it.
 void run_layers(const Cell& cell, const Problem& problem, const Overrides& overrides,
                 Stream& stream);

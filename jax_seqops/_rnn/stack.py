@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from jax_seqops._core import checks, layout, numerics
 from jax_seqops._core.layout import Arrays
 from jax_seqops._dropout.api import check_key, check_rate, dropout
-from jax_seqops._rnn import reference
+from jax_seqops._rnn import pair, reference
 from jax_seqops._rnn.barriers import own_buffers, own_operands
 from jax_seqops._rnn.primitives import layer_op
 from jax_seqops._rnn.projection import projected_layer
@@ -86,6 +87,28 @@ def _run_layer(
     return layer_op(config, implementation, no_kernel_for=missing, **operands)
 
 
+def _run_layers(
+    layers: Params, config: Config, implementation: checks.Implementation, **inputs: Any
+) -> Arrays:
+    """One layer, or a pair."""
+    if len(layers) == 1:
+        return _run_layer(layers[0], config, implementation, **inputs)
+    upper = {pair.UPPER + name: array for name, array in layers[1].arrays().items()}
+    return pair.pair_op(
+        config, implementation, no_kernel_for=None, **inputs, **layers[0].arrays(), **upper
+    )
+
+
+def _in_groups(params: Params, most_paired_units: int) -> Iterator[range]:
+    """The indices of the layers that run together."""
+    first = 0
+    while first < len(params):
+        lower, *above = params[first:]
+        count = 2 if above and pair.can_pair(lower, above[0], most_paired_units) else 1
+        yield range(first, first + count)
+        first += count
+
+
 def run(
     cell: Cell,
     params: Any,
@@ -135,12 +158,15 @@ def run(
     config = Config(cell, cell_clip=check_clip(cell, cell_clip), reverse=bool(reverse), exact=exact)
 
     finals = []
-    for index, layer in enumerate(params):
-        own = slice(index * directions, (index + 1) * directions)
+    plain = implementation == "xla" or x.shape[1] == 1 or x.dtype == jnp.float64
+    may_pair = len(params) > 1 and not (plain or drops) and resets is None
+    most_units = pair.most_units(x.shape[0] if batched else None, x.dtype, exact) if may_pair else 0
+    for group in _in_groups(params, most_units):
+        own = slice(group.start * directions, group.stop * directions)
         start = {f"{name}0": value[:, own] for name, value in rows.items()}
-        out = _run_layer(
-            layer,
-            dataclasses.replace(config, zero_padded=index > 0),
+        out = _run_layers(
+            params[group.start : group.stop],
+            dataclasses.replace(config, zero_padded=group.start > 0),
             implementation,
             x=x,
             lengths=lengths,
@@ -149,8 +175,8 @@ def run(
         )
         x = lax.collapse(out.pop("y"), 2)
         finals.append(out)
-        if drops and index < len(params) - 1:
-            layer_key = jax.random.fold_in(check_key(key), index)
+        if drops and group.stop < len(params):
+            layer_key = jax.random.fold_in(check_key(key), group.start)
             x = dropout(x, rate, layer_key, implementation=implementation)
 
     def final(name: str) -> jax.Array:

@@ -12,7 +12,7 @@ from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn.barriers import own_buffers
-from jax_seqops._rnn.primitives import workspace_for
+from jax_seqops._rnn.layer import workspace_for
 from jax_seqops._rnn.products import Products
 from jax_seqops._scan import chunks, emit, lanes, reference
 from jax_seqops._scan.cell import Cell, Sequence

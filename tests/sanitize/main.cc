@@ -12,6 +12,7 @@ int main(int count, char** arguments) {
       {"backward-cells", rnn::backward_cells},
       {"forward-cells", rnn::forward_cells},
       {"compact", rnn::compact_layers},
+      {"pairs", rnn::pairs},
       {"streamed", rnn::streamed_layers},
       {"wide", rnn::wide_layers},
       {"generated", scan::generated_cells},

@@ -54,6 +54,7 @@ void forward_cells(Format format, Stream& stream);
 void backward_cells(Format format, Stream& stream);
 void persistent_gemms(Format format, Stream& stream);
 void compact_layers(Format format, Stream& stream);
+void pairs(Format format, Stream& stream);
 void streamed_layers(Format format, Stream& stream);
 void wide_layers(Format format, Stream& stream);
 }  // namespace rnn

@@ -14,9 +14,12 @@ struct Layer {
   Format format;
   bool backward;
   int rows, directions, units;
+  bool is_pair = false;  // of layers with half the units each
 
+  Cell single() const { return cell_named(cell, format, false, true); }
+  Cell whole() const { return is_pair ? pair_of(single(), format) : single(); }
   Shape shape() const {
-    const auto [gates, biases] = cell_named(cell, format).counts;
+    const auto [gates, biases] = whole().counts;
     return {gates, biases, format, backward, 1, rows, directions, units};
   }
 };
@@ -40,7 +43,16 @@ void run(const Layer& layer, const Plan& plan, Stream& stream) {
   p.h_in = state(1), p.h_out = state(1), p.c_in = state(lstm), p.c_out = state(lstm);
   p.bias_gradient = state(p.backward * p.biases);
   p.workspace = buffers.zeros<char>(plan.workspace_bytes), p.workspace_bytes = plan.workspace_bytes;
-  run_plan(cell_named(layer.cell, p.format, false, true), p, plan, stream);
+  if (layer.is_pair) {
+    const auto of_one_layer = [&](int count) {
+      return buffers.elements(p.format, states / 2 * (p.steps - 1) * count);
+    };
+    p.pair_input_gates = layer.single().counts.gates;
+    p.resets = nullptr, p.y = of_one_layer(1);
+    if (p.backward) p.input_gradient = of_one_layer(p.pair_input_gates);
+    if (!p.backward) p.gates_in = of_one_layer(p.pair_input_gates);
+  }
+  run_plan(layer.whole(), p, plan, stream);
 }
 
 using Kinds = std::set<std::pair<Scope, int>>;
@@ -107,6 +119,16 @@ void compact_layers(Format format, Stream& stream) {
         if (plan.rows > 2 && covered.emplace(plan.scope, plan.units_per_thread).second)
           run(layer, plan, stream);
       }
+    }
+  }
+}
+
+void pairs(Format format, Stream& stream) {
+  for (const bool backward : {false, true}) {
+    for (const auto& [cell, scope] :
+         {std::pair{"lstm", "compact"}, {"gru", "block"}, {"rnn", "grid"}}) {
+      const Layer layer{cell, format, backward, 11, 1, 48, true};
+      run(layer, choose_plan(layer.shape(), stream.device(), int64_t(1) << 30, {scope, 1}), stream);
     }
   }
 }

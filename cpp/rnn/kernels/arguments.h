@@ -56,6 +56,11 @@ struct Problem : Shape {
   void* h_prev;  // [G, B, T, D, H]: the h that each step read, which forward saves
   void* y;       // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
 
+  // For a pair of layers, which pair.cuh explains: how many gates have an input side, and where
+  // backward writes that side's gradient. For a single layer, 0 and null.
+  int pair_input_gates;
+  void* input_gradient;
+
   // [G, B, D, H]. Forward goes from the initial state (null for zeros) to the final one, and
   // backward from the final state's gradient to the initial one's.
   const float *h_in, *c_in;

@@ -9,8 +9,8 @@
 // enough.
 #pragma once
 
+#include "rnn/kernels/pair.cuh"
 #include "rnn/kernels/persistent_plan.h"
-#include "rnn/kernels/units.cuh"
 
 namespace seqops::rnn {
 

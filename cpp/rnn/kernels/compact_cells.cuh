@@ -18,10 +18,9 @@ struct CompactIndexer : Indexer {
     return ptx::base_pointer(start) + int64_t(t) * (p.directions * p.units * kCount);
   }
 
-  template <int kCount = 1, class Element, int kAll>
-  __device__ void store(const Problem& p, void* array, int step,
-                        const Pack<Element, kAll>& all) const {
-    ptx::store_global_if(real, at<Element, kCount>(p, array, step), all);
+  template <class Element>
+  __device__ static void store(bool wanted, Element* to, const auto& values) {
+    ptx::store_global_if(wanted, to, packed<Element>(values));
   }
 };
 

@@ -3,8 +3,8 @@
 // number of tiles.
 #pragma once
 
+#include "rnn/kernels/pair.cuh"
 #include "rnn/kernels/streamed_ring.cuh"
-#include "rnn/kernels/units.cuh"
 
 namespace seqops::rnn {
 

@@ -43,6 +43,15 @@ struct Bias {
   float of[kUnits][kBiases];
 };
 
+template <class Element, int kCount>
+__device__ inline Pack<Element, kCount> packed(const float (&values)[kCount]) {
+  return Pack<Element, kCount>::of(values);
+}
+template <class Element, int kCount>
+__device__ inline Pack<Element, kCount> packed(const Pack<Element, kCount>& pack) {
+  return pack;
+}
+
 // Where a vector's data lies. A vector outside the problem has length 0 and stores nothing.
 class Indexer {
  public:
@@ -59,6 +68,8 @@ class Indexer {
 
   __device__ uint32_t time(int step) const { return step <= mirror_ ? mirror_ - step : step; }
 
+  __device__ bool is_active(const Problem&, int step) const { return uint32_t(step) < length; }
+
   // Whether the vector's unit `u` only rounds H up: see `padding_units`.
   __device__ bool is_padding(const Problem& p, int u) const {
     return unit_ + u >= p.units - p.padding_units;
@@ -69,6 +80,11 @@ class Indexer {
   __device__ Element* at(const Problem& p, const void* array, int step) const {
     const int64_t index = origin_ + uint64_t(time(step)) * uint32_t(p.directions * p.units);
     return static_cast<Element*>(const_cast<void*>(array)) + index * kCount;
+  }
+  // `values` are floats, or a Pack. Rounding them outside this branch would take more registers.
+  template <class Element>
+  __device__ static void store(bool wanted, Element* to, const auto& values) {
+    if (wanted) packed<Element>(values).store(to);
   }
   // The offset into an array [G, B, D, count, H].
   __device__ int64_t in_state(const Problem& p, int count = 1) const {
@@ -175,53 +191,56 @@ class ForwardUnits {
 
   __device__ Outputs advance(const Problem& p, int step, const Fetched& in,
                              const float (&product)[kUnits * kGates]) {
-    const bool active = step < index.length;
+    float x[kUnits * kGates];
+    in.gates.unpack(x);
+    return advance(p, step, x, in.cut, product);
+  }
+
+  // In the padding, what XLA reads is zero. The kernels never use the rest there.
+  __device__ void store(const Problem& p, int step, const Outputs& out) const {
+    write(p, p.y, step, step < index.length ? Packed::of(out.y) : Packed{});
+    save(p, step, out);
+  }
+
+  __device__ void pad(const Problem& p, int step) const {
+    write(p, p.y, step, Packed{});
+    if (p.h_prev) write(p, p.h_prev, step, Packed{});
+  }
+
+  Index index;
+  Bias<kUnits, Cell::kBiases> bias;
+
+ protected:
+  __device__ Outputs advance(const Problem& p, int step, const float* x, bool cut,
+                             const float* product) {
+    const bool active = index.is_active(p, step);
     Outputs out;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-      float x[kGates];
-#pragma unroll
-      for (int g = 0; g < kGates; ++g) x[g] = in.gates[u * kGates + g];
       State next = state_[u];
-      const auto saved = Cell::forward(p.clip, x, product + u * kGates, bias.of[u], next);
+      const auto saved =
+          Cell::forward(p.clip, x + u * kGates, product + u * kGates, bias.of[u], next);
 #pragma unroll
       for (int g = 0; g < kGates; ++g) out.gates[u * kGates + g] = saved.gates[g];
       out.extra[u] = saved.extra, out.h_prev[u] = state_[u].h, out.y[u] = next.h;
       const State otherwise = active ? State{} : state_[u];
       if constexpr (Cell::kUnbounded) next.h = index.is_padding(p, u) ? 0.f : next.h;
-      state_[u] = active && !in.cut ? next : otherwise;
+      state_[u] = active && !cut ? next : otherwise;
     }
     return out;
   }
 
-  // In the padding, what XLA reads is zero. The kernels never use the rest there.
-  __device__ void store(const Problem& p, int step, const Outputs& out) const {
-    const bool active = step < index.length, saves = index.real && p.gates_out;
-    const Packed y = active ? Packed::of(out.y) : Packed{};
-    const Packed h_prev = active ? Packed::of(out.h_prev) : Packed{};
-    if constexpr (std::is_same_v<Index, Indexer>) {
-      if (index.real) y.store(index.template at<Element>(p, p.y, step));
-      if (saves) h_prev.store(index.template at<Element>(p, p.h_prev, step));
-      if (saves && Cell::kHasExtra)
-        store_as(index.template at<Element>(p, p.extra_out, step), out.extra);
-      if (saves) store_as(index.template at<Element, kGates>(p, p.gates_out, step), out.gates);
-    } else {
-      index.store(p, p.y, step, y);
-      if (!p.gates_out) return;
-      index.store(p, p.h_prev, step, h_prev);
-      if (Cell::kHasExtra) index.store(p, p.extra_out, step, Packed::of(out.extra));
-      index.template store<kGates>(p, p.gates_out, step, Gates::of(out.gates));
-    }
+  __device__ void save(const Problem& p, int step, const Outputs& out) const {
+    if (!p.gates_out) return;
+    write(p, p.h_prev, step, step < index.length ? Packed::of(out.h_prev) : Packed{});
+    if (Cell::kHasExtra) write(p, p.extra_out, step, out.extra);
+    write<kGates>(p, p.gates_out, step, out.gates);
   }
 
-  __device__ void pad(const Problem& p, int step) const {
-    if (!index.real) return;
-    Packed{}.store(index.template at<Element>(p, p.y, step));
-    if (p.h_prev) Packed{}.store(index.template at<Element>(p, p.h_prev, step));
+  template <int kCount = 1>
+  __device__ void write(const Problem& p, void* array, int step, const auto& values) const {
+    index.store(index.real, index.template at<Element, kCount>(p, array, step), values);
   }
-
-  Index index;
-  Bias<kUnits, Cell::kBiases> bias;
 
  private:
   State state_[kUnits];
@@ -296,18 +315,13 @@ class BackwardUnits {
   }
 
   __device__ void prefetch(const Problem& p, int step) const {
-    ptx::prefetch_to_l2(index.template at<Element, kGates>(p, p.gates_in, step));
+    prefetch_saved(p, step);
     ptx::prefetch_to_l2(index.template at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) ptx::prefetch_to_l2(index.template at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsHPrev) ptx::prefetch_to_l2(index.template at<Element>(p, p.h_prev, step));
   }
 
   __device__ Fetched fetch(const Problem& p, int step) const {
-    Fetched in{Gates::load(index.template at<Element, kGates>(p, p.gates_in, step))};
+    Fetched in = fetch_saved(p, step);
     in.y = Packed::load(index.template at<Element>(p, p.y, step));
-    if (Cell::kHasExtra) in.extra = Packed::load(index.template at<Element>(p, p.extra_in, step));
-    if (Cell::kReadsHPrev) in.h_prev = Packed::load(index.template at<Element>(p, p.h_prev, step));
-    in.cut = index.cut_after(p, step);
     return in;
   }
 
@@ -335,7 +349,7 @@ class BackwardUnits {
 
   // Step -1 changes nothing.
   __device__ Outputs backward_step(const Problem& p, int step, const Prepared& ready) {
-    const bool active = uint32_t(step) < index.length;
+    const bool active = index.is_active(p, step);
     Outputs out;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
@@ -362,21 +376,30 @@ class BackwardUnits {
         (b < kGates ? gates[u * kGates + b] : extra[u]) = out.sides[u][b];
       }
     }
-    if constexpr (std::is_same_v<Index, Indexer>) {
-      if (index.real) store_as(index.template at<Element, kGates>(p, p.gates_out, step), gates);
-      if constexpr (kBiases > kGates) {
-        if (index.real) store_as(index.template at<Element>(p, p.extra_out, step), extra);
-      }
-    } else {
-      index.template store<kGates>(p, p.gates_out, step, Gates::of(gates));
-      if constexpr (kBiases > kGates) index.store(p, p.extra_out, step, Packed::of(extra));
-    }
+    index.store(index.real, index.template at<Element, kGates>(p, p.gates_out, step), gates);
+    if constexpr (kBiases > kGates)
+      index.store(index.real, index.template at<Element>(p, p.extra_out, step), extra);
   }
 
   __device__ void pad(const Problem& p, int step) { store(p, step, Outputs{}); }
 
   Index index;
   Bias<kUnits, kBiases> bias;
+
+ protected:
+  __device__ void prefetch_saved(const Problem& p, int step) const {
+    ptx::prefetch_to_l2(index.template at<Element, kGates>(p, p.gates_in, step));
+    if (Cell::kHasExtra) ptx::prefetch_to_l2(index.template at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) ptx::prefetch_to_l2(index.template at<Element>(p, p.h_prev, step));
+  }
+
+  __device__ Fetched fetch_saved(const Problem& p, int step) const {
+    Fetched in{Gates::load(index.template at<Element, kGates>(p, p.gates_in, step))};
+    if (Cell::kHasExtra) in.extra = Packed::load(index.template at<Element>(p, p.extra_in, step));
+    if (Cell::kReadsHPrev) in.h_prev = Packed::load(index.template at<Element>(p, p.h_prev, step));
+    in.cut = index.cut_after(p, step);
+    return in;
+  }
 
  private:
   float bias_gradient_[kBiases][kUnits] = {};

@@ -4,8 +4,8 @@
 // the round before made, so T steps take T + 1 rounds.
 #pragma once
 
+#include "rnn/kernels/pair.cuh"
 #include "rnn/kernels/stages.cuh"
-#include "rnn/kernels/units.cuh"
 #include "rnn/kernels/wide_plan.h"
 
 namespace seqops::rnn {
