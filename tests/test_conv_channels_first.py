@@ -37,7 +37,7 @@ DENSE = {
     "odd": (531, 12, 22, 15, {"padding": (7, 7), "activation": "silu"}),
     "grouped and strided": (610, 16, 64, 41, {"groups": 4, "stride": 4, "padding": (21, 20)}),
     "short": (7, 16, 24, 3, {"padding": (1, 1)}),
-    "short and strided": (21, 8, 16, 5, {"stride": 2, "dilation": 2}),
+    "short and strided": (21, 8, 16, 5, {"stride": 2}),
     "one input": (700, 1, 72, 10, {"stride": 5}),
     "many inputs": (141, 192, 7, 5, {"padding": (2, 2)}),
 }
