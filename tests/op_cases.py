@@ -79,7 +79,8 @@ def _scale(seed):
 _RNN, _PAIR = ("rnn_backward", "rnn_forward"), ("rnn_pair_backward", "rnn_pair_forward")
 CASES = {
     "lstm": Case(_recurrent, lambda seed: weights("lstm", 8, 5, seed, bidirectional=True), _RNN),
-    "gru": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed, num_layers=2), _PAIR),
+    "gru": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed), _RNN),
+    "pair": Case(_recurrent, lambda seed: weights("gru", 8, 8, seed, num_layers=2), _PAIR),
     "conv": Case(*_convolution(1), ("conv_dense", "conv_dense", "conv_dense_weights")),
     "depthwise": Case(*_convolution(8), ("conv_depthwise", "conv_depthwise_weights")),
     "scan": Case(_scan, lambda s: (normal(s, 8, 16, scale=0.3), normal(s + 9, 8)), ("scan",) * 2),

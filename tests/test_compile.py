@@ -38,6 +38,7 @@ def every_kind(card):
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
         recurrent("lstm", 16, 1024),
+        recurrent("gru", 256, 128),
         recurrent("gru", 256, 64, layers=2),
         recurrent("lstm", 128, 1200),
         recurrent("rnn", 2000, 6000),

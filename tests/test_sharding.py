@@ -219,8 +219,7 @@ def test_any_axes_of_nested_vmaps_may_be_sharded(cpu_handlers, style, sharded):
 def test_a_device_has_one_problem_and_one_copy_of_the_weights(cpu_handlers):
     with mesh_of("auto", (2, 2), ("data", "model")), override(handlers_on_any_platform=True):
         case = CASES["gru"]
-        layers, *data = case.arguments(batch=28)
-        compiled, _ = sharded_step("auto", case.loss(None), layers[:1], *data)
+        compiled, _ = sharded_step("auto", case.loss(None), *case.arguments(batch=28))
     assert_nothing_is_gathered(compiled)
     calls = [line for line in compiled.as_text().splitlines() if 'target="jax_seqops' in line]
     assert len(calls) == 2
