@@ -144,6 +144,14 @@ def test_a_new_length_needs_no_new_kernel(name):
     assert short and short == long
 
 
+def test_a_linear_cell_has_one_set_of_kernels_for_chunks():
+    def kernels(steps, batch=32):
+        return kernels_of(*generated("min_gru", batch, 256, steps=steps))
+
+    assert kernels(3) == kernels(511) != kernels(512) == kernels(1497)
+    assert kernels(3, batch=33) == kernels(512, batch=33)
+
+
 def call_dropout(*operands):
     register_on_cpu()
     call = jax.ffi.ffi_call(extension.kernels().target_name("dropout"), array(1, 1, 2, 8))
