@@ -22,13 +22,17 @@ Shape random_shape(std::mt19937& random) {
           one_of({16, 40, 64, 96, 128, 200, 256, 320, 384, 512, 656, 768, 1024, 1280, 1536, 2048})};
 }
 
+int64_t workspace_for(const Shape& shape) {
+  return shape.inputs ? INT64_MAX : full_workspace_bytes(shape);
+}
+
 // The best few of each scope by their estimates, and a few more that are not far behind.
 std::vector<Plan> likely_plans(const Shape& shape, const Device& device, float best,
                                std::mt19937& random) {
   std::vector<Plan> likely;
   for (const std::string_view scope : kScopeNames) {
-    std::vector<Plan> plans =
-        all_plans(shape, device, full_workspace_bytes(shape), {std::string(scope)});
+    if (shape.inputs && scope != "fused") continue;
+    std::vector<Plan> plans = all_plans(shape, device, workspace_for(shape), {std::string(scope)});
     std::ranges::stable_sort(plans, {}, &Plan::cycles);
     if (plans.empty() || plans[0].cycles > 2 * best) continue;
     const float limit = 1.4f * plans[0].cycles;
@@ -47,7 +51,13 @@ std::vector<Sample> draw_samples(int seed, const Device& device) {
   Shape shape = random_shape(random);
   while (int64_t(shape.rows) * shape.directions * shape.units > 1 << 21)
     shape = random_shape(random);
-  const float best = choose_plan(shape, device, full_workspace_bytes(shape), {}).cycles;
+  // Half the forward passes that fit the fused kernel get it.
+  Shape fused = shape;
+  fused.may_fuse = true;
+  if (!shape.backward) fused.saves = true, fused.inputs = 16 << random() % 5;
+  const bool fits = !fused_plans(fused, device, INT64_MAX, {}).empty();
+  if (fits && (shape.backward || random() % 2)) shape = fused;
+  const float best = choose_plan(shape, device, workspace_for(shape), {}).cycles;
   const std::vector<Plan> plans = likely_plans(shape, device, best, random);
   // With two lengths, the start's cost can be told from a step's.
   const int longer = std::clamp(int(1e6f / best * kPlannedSteps), 16, 512);

@@ -18,6 +18,7 @@ void run(const Sample& sample, uintptr_t memory, Stream& stream) {
   const int64_t state = int64_t(p.layers()) * p.rows * p.units;
   p.weights = buffer(0), p.gates_in = p.gates_out = buffer(1), p.extra_in = p.extra_out = buffer(2);
   p.h_prev = buffer(3), p.y = buffer(4);
+  p.x = p.inputs ? buffer(4) + kBufferBytes / 2 : nullptr, p.input_weights = buffer(0);
   p.workspace = buffer(5), p.workspace_bytes = kBufferBytes;
   p.h_out = reinterpret_cast<float*>(buffer(6)), p.bias_gradient = p.h_out + 2 * state;
   const std::string cell = p.gates == kLstm.gates ? "lstm" : p.gates == kGru.gates ? "gru" : "rnn";

@@ -19,6 +19,7 @@ struct Architecture {
   int number;
 
   constexpr bool has_clusters() const { return number >= 90; }
+  constexpr bool has_early_start() const { return number == 90; }
   constexpr bool has_wgmma() const { return number == 90; }
   // Hopper and the data centre's Blackwell, whose cubins are made for `sm_90a` and the like.
   constexpr bool is_specific() const { return number >= 90 && number < 110; }

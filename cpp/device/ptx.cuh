@@ -64,6 +64,10 @@ __device__ inline T kept(T value) {
   return __shfl_sync(__activemask(), value, threadIdx.x % 32);
 }
 
+// Tells the compiler that a whole warp has the same `value`, which may then go in a uniform
+// register.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // Makes the compiler compute `value` here and as one piece, where it might spread the terms over
 // its uses, or hoist them out of a loop into registers of their own.
 __device__ inline uint32_t settled(uint32_t value) {
@@ -337,6 +341,16 @@ __device__ inline void raise_counter(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Once for a whole warp. With a branch around one lane, the compiler would make the lanes meet
+// again in every turn of a loop nearby.
+__device__ inline void raise_counter_as_warp(uint32_t* counter) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %1, 0; bar.warp.sync 0xffffffff; fence.acq_rel.gpu;"
+      " @p red.relaxed.gpu.global.add.u32 [%0], 1; }" ::"l"(counter),
+      "r"(threadIdx.x % 32)
+      : "memory");
+}
+
 // The count may wrap around.
 __device__ inline void await_counter(const uint32_t* counter, uint32_t count) {
   uint32_t seen;
@@ -439,6 +453,18 @@ __device__ inline void cp_async_bulk(uint32_t to, const char* from, int bytes, u
     for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) cp_async(to + at, from + at);
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
   }
+}
+
+// Programmatic dependent launch. A kernel that was launched to start early may begin once every
+// block of the kernel before has called `launch_dependents`, or has ended.
+
+__device__ inline void launch_dependents() {
+  if constexpr (kArchitecture.has_early_start()) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Waits for all of the kernel before, and for its writes.
+__device__ inline void await_previous_kernel() {
+  if constexpr (kArchitecture.has_early_start()) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Clusters

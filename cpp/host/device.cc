@@ -12,7 +12,7 @@ void count_clusters(Device& device) {
   for (int size = 2; size <= kMaxCluster; ++size) {
     const Grid grid{
         .blocks = size, .threads = 32, .shared_bytes = device.shared_bytes, .cluster = size};
-    CUlaunchAttribute attributes[2];
+    CUlaunchAttribute attributes[3];
     const CUlaunchConfig config = grid.config(nullptr, attributes);
     // A card may refuse the larger sizes.
     if (SEQOPS_DRIVER(cuOccupancyMaxActiveClusters)(&device.clusters[size], probe, &config))

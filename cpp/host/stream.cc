@@ -1,10 +1,11 @@
 #include "host/stream.h"
 
+#include "device/tile_sizes.h"
 #include "host/modules.h"
 
 namespace seqops {
 
-CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute (&attributes)[2]) const {
+CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute (&attributes)[3]) const {
   unsigned count = 0;
   if (cooperative) {
     attributes[count] = {CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
@@ -13,6 +14,10 @@ CUlaunchConfig Grid::config(CUstream stream, CUlaunchAttribute (&attributes)[2])
   if (cluster > 1) {
     attributes[count] = {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
     attributes[count++].value.clusterDim = {unsigned(cluster), 1, 1};
+  }
+  if (starts_early) {
+    attributes[count] = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
   return {.gridDimX = unsigned(grid_size(blocks)),
           .gridDimY = unsigned(blocks_y),
@@ -43,6 +48,27 @@ void Stream::fill(void* to, uint8_t value, int64_t bytes) {
   if (!listed_ && bytes) SEQOPS_CHECKED(cuMemsetD8Async, CUdeviceptr(to), value, bytes, stream_);
 }
 
+TensorMap Stream::tensor_map(const void* array, Format format, std::array<int64_t, 4> shape,
+                             int panel_rows, int panel_parts, bool rounds) const {
+  if (listed_ || !array) return {};
+  require_aligned(kVectorBytes, {array});
+  // The driver counts the axes from the last.
+  const uint32_t size = element_bytes(format);
+  cuuint64_t sizes[4], strides[3], bytes = size;
+  std::ranges::reverse_copy(shape, sizes);
+  for (int axis = 0; axis < 3; ++axis) strides[axis] = bytes *= sizes[axis];
+  const cuuint32_t box[] = {kLineBytes / size, cuuint32_t(panel_parts), cuuint32_t(panel_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const CUtensorMapDataType type = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : rounds  ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  CUtensorMap map;
+  SEQOPS_CHECKED(cuTensorMapEncodeTiled, &map, type, 4, const_cast<void*>(array), sizes, strides,
+                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return std::bit_cast<TensorMap>(map);
+}
+
 void Stream::require_aligned(int vector_bytes, std::initializer_list<const void*> pointers) const {
   if (listed_) return;
   for (const void* pointer : pointers) seqops::require_aligned(vector_bytes, pointer);
@@ -55,7 +81,7 @@ void Stream::launch_with(const Kernel& kernel, const Grid& grid, void* arguments
   if (listed_) {
     if (std::ranges::find(*listed_, kernel) == listed_->end()) listed_->push_back(kernel);
   } else if (grid.blocks > 0) {
-    CUlaunchAttribute attributes[2];
+    CUlaunchAttribute attributes[3];
     const CUlaunchConfig config = grid.config(stream_, attributes);
     SEQOPS_CHECKED(cuLaunchKernelEx, &config, function_for(kernel, device_.target), &arguments,
                    nullptr);

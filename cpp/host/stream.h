@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
+#include "device/tensor_map.h"
 #include "host/device.h"
 
 namespace seqops {
@@ -16,9 +17,11 @@ struct Grid {
   bool cooperative = false;
   int cluster = 1;
   int blocks_y = 1;
+  // The kernel may start before the one before it has ended: see `ptx::await_previous_kernel`.
+  bool starts_early = false;
 
   // The result points to `attributes`.
-  CUlaunchConfig config(CUstream stream, CUlaunchAttribute (&attributes)[2]) const;
+  CUlaunchConfig config(CUstream stream, CUlaunchAttribute (&attributes)[3]) const;
 };
 
 // A count of blocks or tiles, which the kernels hold in an int.
@@ -52,6 +55,11 @@ class Stream {
   }
 
   void fill(void* to, uint8_t value, int64_t bytes);
+
+  // For an array of that shape, to be copied in panels of that many rows and parts. With `rounds`,
+  // float32 is rounded to TF32 as it is loaded.
+  TensorMap tensor_map(const void* array, Format format, std::array<int64_t, 4> shape,
+                       int panel_rows, int panel_parts, bool rounds = false) const;
 
   void require_aligned(int vector_bytes, std::initializer_list<const void*> pointers) const;
 

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 
 #include "rnn/launchers.h"
+#include "rnn/planner/estimate.h"
+#include "rnn/planner/weight_gradient.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -44,11 +46,46 @@ nb::dict describe_plan(const std::string& card, const std::string& cell, int for
   return described;
 }
 
+// Lowering cannot count the card's clusters, so it takes any Hopper for an H100.
+int64_t fused_bytes(const std::string& cell, int element_bytes, bool saves, int instances, int rows,
+                    int directions, int units, int inputs, const std::string& scope) {
+  const Format format = element_bytes == 2 ? Format::kBfloat16 : Format::kTensorFloat32;
+  const auto [gates, biases] = cell_named(cell, format).counts;
+  const Shape shape{gates,      biases, format, false, instances, rows,
+                    directions, units,  true,   saves, inputs};
+  return fused_forward_bytes(shape, card_named("h100"), {scope});
+}
+
+int64_t gradient_bytes(int instances, int directions, int inputs, int units, int gates,
+                       bool has_extra) {
+  return gradient_workspace_bytes({instances, directions, inputs, units, gates, has_extra});
+}
+
+// For bfloat16 on an H100.
+nb::dict describe_schedule(const std::string& cell, int rows, int steps, int directions, int inputs,
+                           int units, const std::string& scope) {
+  const auto [gates, biases] = cell_named(cell, Format::kBfloat16).counts;
+  const Shape shape{gates, biases, Format::kBfloat16, true, 1, rows, directions, units, true};
+  const Device device = card_named("h100");
+  const Plan pass = choose_plan(shape, device, full_workspace_bytes(shape), {scope});
+  const GradientPlan plan =
+      plan_gradients({1, directions, inputs, units, gates, biases > gates}, device, pass);
+  const GradientSchedule schedule =
+      schedule_gradients(plan, rows, steps, estimate_step_cycles(pass, shape, device) * steps);
+  nb::dict described;
+  described["early_rounds"] = schedule.early_rounds;
+  described["chunk_steps"] = schedule.chunk_steps, described["panel_steps"] = schedule.panel_steps;
+  return described;
+}
+
 }  // namespace
 
 void bind_planner(nb::module_& module) {
   module.def("rnn_padded_units", padded_units);
   module.def("rnn_workspace_terms", workspace_pairs);
+  module.def("rnn_fused_workspace_bytes", fused_bytes);
+  module.def("rnn_gradient_workspace_bytes", gradient_bytes);
+  module.def("rnn_gradient_schedule", describe_schedule);
   module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
              "units"_a, "scope"_a = "", "tiles"_a = 0, "units_per_thread"_a = 0, "stack"_a = 0,
              "splits"_a = 0);

@@ -4,13 +4,15 @@
 #include "host/handler.h"
 #include "rnn/launchers.h"
 #include "rnn/overrides.h"
+#include "rnn/weight_gradient.h"
 
 namespace seqops::rnn {
 namespace {
 
-// Completes `p`, which has all its other buffers, and runs it. `y` is a single layer's.
-void run(const Call& call, Problem p, const Buffer<AnyFloat>& y, const Out<uint8_t>& workspace,
-         bool is_pair) {
+// Completes `p`, which has all its other buffers, and returns its cell. `y` is a single layer's.
+template <class Byte>
+Cell complete(Problem& p, const Call& call, const Buffer<AnyFloat>& y,
+              const Buffer<Byte>& workspace, bool is_pair) {
   p.format = y.format(call.integer("exact"));
   p.clip = call.real("cell_clip");
   Cell cell = cell_named(call.text("cell"), p.format, call.integer("relu"), std::isfinite(p.clip));
@@ -26,30 +28,40 @@ void run(const Call& call, Problem p, const Buffer<AnyFloat>& y, const Out<uint8
   p.reverse = call.integer("reverse");
   p.y = y.data();
   p.workspace = reinterpret_cast<char*>(workspace.data()), p.workspace_bytes = workspace.bytes();
-  run_layers(cell, p, overrides_for(call, p.backward), call.stream);
+  return cell;
 }
 
+// With `w_ih`, `inputs` is x itself, for the fused kernel.
 template <bool kPair>
 void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<float> bias,
-             In<int32_t> lengths, In<uint8_t> resets, In<float> h0, In<float> c0, Out<AnyFloat> y,
-             Out<float> h, Out<float> c, Out<AnyFloat> gates, Out<AnyFloat> h_prev,
-             Out<AnyFloat> extra, Out<uint8_t> workspace) {
+             In<int32_t> lengths, In<uint8_t> resets, In<float> h0, In<float> c0,
+             std::optional<In<AnyFloat>> w_ih, Out<AnyFloat> y, Out<float> h, Out<float> c,
+             Out<AnyFloat> gates, Out<AnyFloat> h_prev, Out<AnyFloat> extra,
+             Out<uint8_t> workspace) {
   Problem p{};
   p.weights = weights.data(), p.bias = bias.data(), p.lengths = lengths.data(),
   p.resets = resets.data();
-  p.gates_in = inputs.data(), p.h_in = h0.data(), p.c_in = c0.data();
+  (w_ih ? p.x : p.gates_in) = inputs.data(), p.h_in = h0.data(), p.c_in = c0.data();
   p.h_out = h.data(), p.c_out = c.data();
   p.gates_out = gates.data(), p.h_prev = h_prev.data(), p.extra_out = extra.data();
-  run(call, p, y, workspace, kPair);
+  if (w_ih) {
+    p.input_weights = w_ih->data(), p.inputs = inputs.size(2);
+    p.may_fuse = true, p.saves = p.gates_out != nullptr;
+  }
+  const Cell cell = complete(p, call, y, workspace, kPair);
+  run_layers(cell, p, overrides_for(call, false), call.stream);
 }
 
 // A pair has no gradient for `extra`, and gives that of its gates' input side in that place.
+//
+// The last result is the workspace. If there is an `x`, even an absent one, three more come before
+// it: w_ih's gradient, w_hh's, and a workspace for them.
 template <bool kPair>
 void backward(const Call& call, In<AnyFloat> gates, In<AnyFloat> weights, In<float> bias,
               In<int32_t> lengths, In<uint8_t> resets, In<AnyFloat> extra, In<AnyFloat> h_prev,
-              In<AnyFloat> d_y, In<float> d_h, In<float> d_c, Out<AnyFloat> d_gates,
-              Out<AnyFloat> d_extra, Out<float> d_bias, Out<float> d_h0, Out<float> d_c0,
-              Out<uint8_t> workspace) {
+              In<AnyFloat> d_y, In<float> d_h, In<float> d_c, std::optional<In<AnyFloat>> x,
+              Out<AnyFloat> d_gates, Out<AnyFloat> d_extra, Out<float> d_bias, Out<float> d_h0,
+              Out<float> d_c0, MoreResults rest) {
   Problem p{};
   p.backward = true;
   p.weights = weights.data(), p.bias = bias.data(), p.lengths = lengths.data(),
@@ -59,7 +71,17 @@ void backward(const Call& call, In<AnyFloat> gates, In<AnyFloat> weights, In<flo
   p.gates_out = d_gates.data(), p.bias_gradient = d_bias.data();
   (kPair ? p.input_gradient : p.extra_out) = d_extra.data();
   p.h_out = d_h0.data(), p.c_out = d_c0.data();
-  run(call, p, d_y, workspace, kPair);
+  p.may_fuse = !kPair;
+  const Cell cell = complete(p, call, d_y, rest[rest.size() - 1], kPair);
+  if (!x) return run_layers(cell, p, overrides_for(call, true), call.stream);
+  const WeightGradients wanted{x->data() ? int(x->size(2)) : 0,
+                               x->data(),
+                               bool(call.integer("float32_gradients")),
+                               rest[0].data(),
+                               rest[1].data(),
+                               static_cast<char*>(rest[2].data()),
+                               rest[2].bytes()};
+  run_with_weight_gradients(cell, p, wanted, overrides_for(call, true), call.stream);
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ void require_aligned_units(const Problem& p, int units_per_thread, const Stream&
 std::string options_of(const Problem& p) {
   return constants({{"bool kPadsUnits", p.padding_units > 0},
                     {"bool kResets", p.resets != nullptr},
-                    {"bool kWritesGates", p.gates_out != nullptr}});
+                    {"bool kWritesGates", p.gates_out != nullptr},
+                    {"bool kAnnounces", p.progress.counters != nullptr}});
 }
 
 void clear_bias_gradient(const Problem& p, Stream& stream) {
@@ -53,6 +54,33 @@ void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream
   in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
     stream.launch(kernel, grid, arguments);
   });
+}
+
+void run_fused(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
+  const FusedPlan& fused = plan.fused;
+  require_aligned_units(p, fused.units_per_thread(), stream);
+  const std::string config = config_for(
+      cell.type, p, plan, options_of(p) + constants({{"bool kLengths", p.lengths != nullptr}}));
+  clear_bias_gradient(p, stream);
+  stream.launch({"rnn/kernels/fused_weights.cuh", "rnn::pack_fused_weights<Config>", config},
+                {ceil_div(plan.weight_bytes / kVectorBytes, kPackingThreads), kPackingThreads}, p);
+
+  const auto map = [&](const void* array, int columns, bool is_x = false) {
+    const int64_t parts = int64_t(p.steps) * (is_x ? 1 : p.directions);
+    return stream.tensor_map(array, p.format, {p.instances, p.rows, parts, columns}, fused.rows, 1,
+                             is_x);
+  };
+  const FusedArguments arguments{
+      {map(p.gates_out, p.units * p.gates), map(p.backward ? p.extra_in : p.extra_out, p.units),
+       map(p.y, p.units), map(p.h_prev, p.units), map(p.x, p.inputs, true)},
+      p,
+      plan.groups_per_layer};
+  const Grid grid{.blocks = int64_t(p.layers()) * plan.groups_per_layer * fused.blocks,
+                  .threads = fused.threads(),
+                  .shared_bytes = plan.shared_bytes,
+                  .cluster = fused.blocks};
+  stream.launch({"rnn/kernels/fused.cuh", "rnn::fused_recurrence<Config>", config}, grid,
+                arguments);
 }
 
 void run_streamed(const Cell& cell, const Problem& p, Stream& stream) {
@@ -101,10 +129,10 @@ const Schedule& schedule_for(const Problem& p, const Device& device, const Overr
 
 std::string config_for(const std::string& cell, const Problem& p, const Plan& plan,
                        const std::string& more) {
-  const std::string plan_text = plan.scope == Scope::kWide
-                                    ? "WidePlan kPlan{" + members(plan.wide)
-                                    : "KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope) +
-                                          ", " + members<KernelPlan>(plan, 1);
+  std::string plan_text = "KernelPlan kPlan{" + enumerator("rnn::Scope", plan.scope) + ", " +
+                          members<KernelPlan>(plan, 1);
+  if (plan.scope == Scope::kWide) plan_text = "WidePlan kPlan{" + members(plan.wide);
+  if (plan.scope == Scope::kFused) plan_text = "FusedPlan kPlan{" + members(plan.fused);
   return "struct Config {\n  using Math = " + std::string(math_of(p)) +
          ";\n  using Cell = " + cell + ";\n" +
          constants({{"int kUnits", p.units},
@@ -167,9 +195,16 @@ void run_plan(const Cell& cell, const Problem& p, const Plan& plan, Stream& stre
       return run_streamed(cell, p, stream);
     case Scope::kWide:
       return run_wide(cell, p, plan, stream);
+    case Scope::kFused:
+      return run_fused(cell, p, plan, stream);
     default:
       return run_persistent(cell, p, plan, stream);
   }
+}
+
+const Plan* only_plan(const Problem& p, const Device& device, const Overrides& overrides) {
+  const Schedule& schedule = schedule_for(p, device, overrides);
+  return schedule.at_once == p.instances ? &schedule.full : nullptr;
 }
 
 void run_layers(const Cell& cell, const Problem& p, const Overrides& overrides, Stream& stream) {

@@ -21,6 +21,9 @@ Cell pair_of(const Cell& cell, Format format);
 void run_layers(const Cell& cell, const Problem& problem, const Overrides& overrides,
                 Stream& stream);
 
+// The plan that `run_layers` will use, or null if the instances must take turns.
+const Plan* only_plan(const Problem& problem, const Device& device, const Overrides& overrides);
+
 void run_plan(const Cell& cell, const Problem& problem, const Plan& plan, Stream& stream);
 
 // The parts of a launch, which generated cells use too.

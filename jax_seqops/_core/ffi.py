@@ -73,6 +73,8 @@ class Launcher:
     overrides: tuple[tuple[str, bool | int | str], ...]
     required: bool
     """Whether the caller asked for our kernels even where XLA is faster."""
+    on_hopper: bool
+    """Whether the program will run on no other card, and so may call handlers that need one."""
 
     def __call__(
         self,

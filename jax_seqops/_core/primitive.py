@@ -52,6 +52,14 @@ def _device_count(ctx: Any) -> int:
     return functools.reduce(lambda n, axis: n * context.mesh.shape[axis], automatic, 1)
 
 
+def _is_on_hopper(ctx: Any, call: Call) -> bool:
+    """An exported program may run on any card."""
+    if card := dict(call.overrides).get("as_card"):
+        return card == "h100"
+    exported = ctx.module_context.lowering_parameters.for_export
+    return not exported and extension.local_capabilities() == {"9.0"}
+
+
 def _shapes(call: Call, arrays: dict[str, Any]) -> Shapes:
     """Without the mapped axes."""
     return {
@@ -204,7 +212,10 @@ class Primitive:
 
         def one_instance(arrays: Arrays, instances: int) -> Arrays:
             if on_cuda and not failure and not call.use_reference:
-                launcher = Launcher(devices, instances, call.overrides, call.require_cuda)
+                on_hopper = _is_on_hopper(ctx, call)
+                launcher = Launcher(
+                    devices, instances, call.overrides, call.require_cuda, on_hopper
+                )
                 return self._cuda(call, launcher, arrays)
             return self._reference(call, arrays)
 

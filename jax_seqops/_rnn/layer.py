@@ -49,6 +49,12 @@ class Layer:
     def units(self) -> int:
         return extension.kernels().rnn_padded_units(self.hidden)
 
+    @property
+    def vector_inputs(self) -> int:
+        """The width of x, rounded up to whole vectors."""
+        vector = extension.kernels().vector_bytes // self.dtype.itemsize
+        return -(-self.operands["x"].shape[2] // vector) * vector
+
     def pad(self, x: jax.Array, mode: str = "constant") -> jax.Array:
         """Pads the last axis, which holds H units for each of some gates."""
         count = x.shape[-1] // self.hidden
@@ -129,6 +135,34 @@ class Layer:
     def workspace(self, backward: bool) -> Workspace:
         return workspace_for(self.gates, self.units, self.directions, self.dtype, backward)
 
+    def may_pass_x(self, launch: Launcher) -> bool:
+        """To the kernels that multiply it, on Hopper.
+
+        Instances that share x would each get a copy, which may be no larger than their gates.
+        """
+        if not launch.on_hopper or "w_ih" not in self.operands:
+            return False
+        return launch.instances == 1 or self.vector_inputs <= self.gates * self.units
+
+    def fused_workspace(self, launch: Launcher, save: bool) -> Workspace | None:
+        """For a forward pass that does the input's product too, if the planner prefers one."""
+        fixed = dict(launch.overrides)
+        if not self.may_pass_x(launch) or "first_input" in self.operands or self.config.exact:
+            return None
+        scope = "" if fixed.get("rnn_pass") == "backward" else fixed.get("rnn_scope", "")
+        rows = -(-self.batch // launch.devices)
+        sizes = launch.instances, rows, self.directions, self.units, self.vector_inputs
+        size = extension.kernels().rnn_fused_workspace_bytes(
+            self.config.cell, self.dtype.itemsize, save, *sizes, scope
+        )
+        return Workspace(lambda rows: size, least_bytes=size) if size else None
+
+    def fused_operands(self) -> tuple[jax.Array, Shared]:
+        """`x` and `w_ih`."""
+        x, w = self.operands["x"], self.pad(self.operands["w_ih"].astype(self.dtype), "edge")
+        inputs = self.vector_inputs
+        return numerics.pad_axis(x, 2, inputs), Shared(numerics.pad_axis(w, 1, inputs))
+
     def sequence(self, count: int = 1) -> Result:
         return Result((self.steps, self.directions, count * self.units), self.dtype)
 
@@ -152,20 +186,26 @@ class Layer:
             inputs = jnp.tile(jnp.repeat(self.pad(x), self.gates, axis=2), self.directions)
         return inputs.reshape(self.batch, *self.sequence(self.gates).shape)
 
-    def input_gradients(self, products: Products, d_gates: jax.Array) -> Arrays:
-        """Of `x` and `w_ih`, from that of `input_side`."""
+    def zero_padded_x(self) -> jax.Array:
         x, lengths = self.operands["x"], self.operands.get("lengths")
-        if "w_ih" not in self.operands:
-            d_gates = d_gates.reshape(*x.shape[:2], self.directions, self.units, self.gates)
-            return {"x": self.trim(d_gates.sum((2, 4), dtype=jnp.float32))}
-        if not self.config.zero_padded:
-            x = numerics.zero_padding(x, lengths)
+        return x if self.config.zero_padded else numerics.zero_padding(x, lengths)
+
+    def _flat(self, d_gates: jax.Array) -> jax.Array:
         # XLA would copy `x` and `h_prev` side by side, to join the two weights' products. That pays
         # only while one alone cannot fill the card.
         is_large = self.operands["w_ih"].size >= 2**21
-        flat = jax.lax.collapse(own_buffers(d_gates) if is_large else d_gates, 2)
-        x = own_buffers(x)
+        return jax.lax.collapse(own_buffers(d_gates) if is_large else d_gates, 2)
+
+    def x_gradient(self, products: Products, d_gates: jax.Array) -> jax.Array:
+        """From that of `input_side`."""
+        if "w_ih" not in self.operands:
+            d_gates = d_gates.reshape(*d_gates.shape[:3], self.units, self.gates)
+            return self.trim(d_gates.sum((2, 4), dtype=jnp.float32))
+        d_x = products.einsum("btk,ik->bti", self._flat(d_gates), self.w_ih(), self.dtype)
+        return own_buffers(d_x)
+
+    def w_ih_gradient(self, products: Products, d_gates: jax.Array) -> jax.Array:
+        x, flat = own_buffers(self.zero_padded_x()), self._flat(d_gates)
         d_w = products.weight_gradient(x[:, :, None], flat[:, :, None], self.operands["w_ih"].dtype)
         d_w = d_w.reshape(x.shape[2], *d_gates.shape[2:]).swapaxes(0, 1)
-        d_x = products.einsum("btk,ik->bti", flat, self.w_ih(), self.dtype)
-        return {"x": own_buffers(d_x), "w_ih": self.trim(self.by_gate(d_w))}
+        return self.trim(self.by_gate(d_w))

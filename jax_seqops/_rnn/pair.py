@@ -17,7 +17,7 @@ from jax_seqops._core.ffi import Launcher, Shared, Workspace
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
-from jax_seqops._rnn import reference
+from jax_seqops._rnn import reference, weight_gradients
 from jax_seqops._rnn.barriers import own_buffers
 from jax_seqops._rnn.layer import SAVED, Layer, workspace_for
 from jax_seqops._rnn.weights import ARRAY_FIELDS, RNNWeights
@@ -114,9 +114,10 @@ class _Pair:
         return workspace_for(self.gates, 2 * self.lower.units, 1, self.lower.dtype, backward)
 
     def weight_gradients(self, d_matrix: jax.Array, d_bias: jax.Array) -> Arrays:
-        """From `[2*H, 2*H*gates]`, whose gates lie by unit, and `[gates, 2, H]`."""
+        """From `[2*H, gates, 2*H]` and `[gates, 2, H]`."""
         hidden, units = self.lower.hidden, self.lower.units
-        blocks = d_matrix.reshape(2, units, 2, units, self.gates)[:, :hidden, :, :hidden]
+        blocks = jnp.moveaxis(d_matrix.reshape(2, units, self.gates, 2, units), 2, 4)
+        blocks = blocks[:, :hidden, :, :hidden]
 
         def side(gates: jax.Array, name: str) -> jax.Array:
             return jnp.concatenate([gates[..., i] for i in self._places(name)], axis=-1)[None]
@@ -167,28 +168,35 @@ def _backward(
     pair = _Pair(config, operands)
     lower = pair.lower
     biases = Result((pair.gates, 2, lower.units), jnp.dtype(jnp.float32))
-    d_gates, d_inputs, d_bias, d_h0, d_c0 = launch(
+    h_prev = saved["h_prev"][:, :, None]
+    asked = weight_gradients.Request()
+    if "w_hh" in config.wrt:
+        asked = weight_gradients.request(launch, None, h_prev, pair.gates, False, jnp.float32)
+    sequences = pair.sequence(pair.gates), lower.sequence(lower.gates)
+    d_gates, d_inputs, d_bias, d_h0, d_c0, *d_weights = launch(
         "rnn_pair_backward",
         [
             saved["gates"],
             *pair.common_operands(),
             saved.get("extra"),
-            saved["h_prev"] if config.cell == "gru" else None,
+            saved["h_prev"] if config.cell == "gru" or asked.operands else None,
             *(lower.padded(name, gradients) for name in ("y", "h", "c")),
+            *asked.operands,
         ],
-        [pair.sequence(pair.gates), lower.sequence(lower.gates), biases, *pair.states()],
-        lower.attributes(),
+        [*sequences, biases, *pair.states(), *asked.results],
+        {**lower.attributes(), **asked.attributes},
         in_place={0: 0},
         workspace=pair.workspace(backward=True),
     )
     products = lower.products(launch)
-    d_matrix = products.weight_gradient(
-        saved["h_prev"][:, :, None], d_gates[:, :, None], jnp.float32
-    )
-    found = pair.weight_gradients(d_matrix[0], d_bias.sum(0))
+    d_matrix = d_weights[1] if d_weights else None
+    if d_matrix is None:
+        d_matrix = products.weight_gradient(h_prev, d_gates[:, :, None], jnp.float32)
+        d_matrix = d_matrix.reshape(2 * lower.units, -1, pair.gates).mT
+    found = pair.weight_gradients(d_matrix, d_bias.sum(0))
     found |= {name: lower.trim(d) for name, d in (("h0", d_h0), ("c0", d_c0)) if d is not None}
-    found |= lower.input_gradients(products, d_inputs)
-    return found | {"w_ih": own_buffers(found["w_ih"])}
+    found["x"] = lower.x_gradient(products, d_inputs)
+    return found | {"w_ih": own_buffers(lower.w_ih_gradient(products, d_inputs))}
 
 
 pair_op = Op(
@@ -199,5 +207,6 @@ pair_op = Op(
     forward=_forward,
     backward=_backward,
     saved=_saved,
+    for_gradients=reference.Config.for_gradients,
     instances_copy_x=False,
 )

@@ -1,6 +1,5 @@
-"""The recurrent layer as an op. The kernels run the recurrence; XLA runs the large products."""
+"""The recurrent layer as an op. The kernels run the recurrence, and XLA most large products."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,8 +9,7 @@ from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
-from jax_seqops._rnn import reference
-from jax_seqops._rnn.barriers import own_buffers
+from jax_seqops._rnn import reference, weight_gradients
 from jax_seqops._rnn.layer import SAVED, Layer
 from jax_seqops._rnn.weights import ARRAY_FIELDS
 
@@ -38,7 +36,8 @@ def _forward(
     config: reference.Config, launch: Launcher, operands: Arrays, save: bool
 ) -> tuple[Arrays, Arrays]:
     layer = Layer(config, operands)
-    inputs = layer.input_side(layer.products(launch))
+    fused = layer.fused_workspace(launch, save)
+    inputs, *w_ih = layer.fused_operands() if fused else [layer.input_side(layer.products(launch))]
     if "first_input" in operands:
         first = layer.by_unit(operands["first_input"]).astype(layer.dtype)
         inputs = inputs.at[layer.first_steps()].add(first, unique_indices=True)
@@ -46,11 +45,11 @@ def _forward(
     wanted = _saved(config, operands) if save else {}
     outputs = launch(
         "rnn_forward",
-        [inputs, *layer.common_operands(), layer.padded("h0"), layer.padded("c0")],
+        [inputs, *layer.common_operands(), layer.padded("h0"), layer.padded("c0"), *w_ih],
         [layer.sequence(), *layer.states(), *map(wanted.get, SAVED)],
         layer.attributes(),
-        in_place={0: 3} if save else {},
-        workspace=layer.workspace(backward=False),
+        in_place={0: 3} if save and not fused else {},
+        workspace=fused or layer.workspace(backward=False),
     )
     return layer.results_and_saved(outputs)
 
@@ -60,42 +59,40 @@ def _backward(
 ) -> Arrays:
     layer, gru = Layer(config, operands), config.cell == "gru"
     biases = Result((layer.directions, (layer.gates + gru) * layer.units), jnp.dtype(jnp.float32))
-    d_gates, d_extra, d_bias, d_h0, d_c0 = launch(
+    asked = weight_gradients.request_for(layer, launch, saved["h_prev"])
+    sequences = layer.sequence(layer.gates), layer.sequence() if gru else None
+    d_gates, d_extra, d_bias, d_h0, d_c0, *d_weights = launch(
         "rnn_backward",
         [
             saved["gates"],
             *layer.common_operands(),
             saved.get("extra"),
-            saved["h_prev"] if gru else None,
+            saved["h_prev"] if gru or asked.operands else None,
             *(layer.padded(name, gradients) for name in ("y", "h", "c")),
+            *asked.operands,
         ],
-        [layer.sequence(layer.gates), layer.sequence() if gru else None, biases, *layer.states()],
-        layer.attributes(),
+        [*sequences, biases, *layer.states(), *asked.results],
+        {**layer.attributes(), **asked.attributes},
         in_place={0: 0, 5: 1} if gru else {0: 0},
         workspace=layer.workspace(backward=True),
     )
-    products = layer.products(launch)
-    hidden_side = functools.partial(
-        products.weight_gradient, saved["h_prev"], wanted=operands["w_hh"].dtype
-    )
-    d_w_hh = layer.by_gate(hidden_side(d_gates))
     d_b_ih = d_b_hh = d_bias.sum(0)
     if gru:
         # The reset gate scales the candidate's hidden side, so that side has its own gradient.
         at = 2 * layer.units
-        d_w_hh = jnp.concatenate([d_w_hh[..., :at], hidden_side(d_extra)], axis=-1)
         d_b_hh = jnp.concatenate([d_b_ih[:, :at], d_b_ih[:, at + layer.units :]], axis=-1)
         d_b_ih = d_b_ih[:, : at + layer.units]
-    found = {"w_hh": d_w_hh[:, : layer.hidden], "b_ih": d_b_ih, "b_hh": d_b_hh, "h0": d_h0}
+    found = {"b_ih": d_b_ih, "b_hh": d_b_hh, "h0": d_h0}
     if d_c0 is not None:
         found["c0"] = d_c0
     if "first_input" in operands:
         found["first_input"] = layer.by_gate(d_gates[layer.first_steps()])
+    if d_weights and d_weights[1] is not None:
+        found |= {"w_ih": d_weights[0], "w_hh": d_weights[1][:, : layer.hidden]}
     found = {name: layer.trim(x) for name, x in found.items()}
-    found |= layer.input_gradients(products, d_gates)
-    # With more gates, a reordering follows the weights' products.
-    exposed = found.keys() & {"w_ih", "w_hh"} if layer.gates == 1 else ()
-    return found | own_buffers({name: found[name] for name in exposed})
+    if "w_hh" not in found:
+        found |= weight_gradients.by_xla(layer, launch, saved["h_prev"], d_gates, d_extra)
+    return found | {"x": layer.x_gradient(layer.products(launch), d_gates)}
 
 
 layer_op = Op(
@@ -106,6 +103,7 @@ layer_op = Op(
     forward=_forward,
     backward=_backward,
     saved=_saved,
+    for_gradients=reference.Config.for_gradients,
     # One step is two products and a fusion, and would not repay loading the weights on chip.
     too_small=lambda shape: shape[1] == 1,
     # The kernels read only its product with each instance's weights.

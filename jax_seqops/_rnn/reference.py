@@ -27,6 +27,11 @@ class Config:
     exact: bool = False
     zero_padded: bool = False
     """Whether the padding of `x` is known to hold zeros, as a previous layer's output does."""
+    wrt: tuple[str, ...] = ()
+    """The operands whose gradients are wanted."""
+
+    def for_gradients(self, wrt: tuple[str, ...]) -> "Config":
+        return dataclasses.replace(self, wrt=wrt)
 
 
 @jax.custom_jvp

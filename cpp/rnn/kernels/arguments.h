@@ -26,11 +26,22 @@ struct Shape {
   Format format;
   bool backward;  // the gradient pass
   int instances, rows, directions, units;
+  // The fused kernel takes only the cells of cells.cuh. Going forward it needs x itself, of
+  // `inputs` columns, and no other kernel can then run. Only there is `saves` set, for training.
+  bool may_fuse, saves;
+  int inputs;
 
   constexpr int layers() const { return instances * directions; }
 #ifndef __CUDACC_RTC__
   auto operator<=>(const Shape&) const = default;
 #endif
+};
+
+// A backward pass can count off its steps in chunks, for a kernel that runs beside it.
+struct Progress {
+  uint32_t* counters;  // one for each chunk, or null
+  int chunk_steps;
+  int announcers;  // the warps that each raise every counter
 };
 
 struct Problem : Shape {
@@ -56,6 +67,10 @@ struct Problem : Shape {
   void* h_prev;  // [G, B, T, D, H]: the h that each step read, which forward saves
   void* y;       // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
 
+  // For the fused kernel going forward, in place of `gates_in`.
+  const void* x;              // [G, B, T, I], in whole vectors
+  const void* input_weights;  // [G, D, I, n*H]
+
   // For a pair of layers, which pair.cuh explains: how many gates have an input side, and where
   // backward writes that side's gradient. For a single layer, 0 and null.
   int pair_input_gates;
@@ -67,6 +82,7 @@ struct Problem : Shape {
   float *h_out, *c_out;
   float* bias_gradient;  // [G, B, D, biases*H]
 
+  Progress progress;
   char* workspace;
   int64_t workspace_bytes;
 };

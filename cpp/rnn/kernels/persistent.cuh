@@ -39,8 +39,7 @@ __device__ __forceinline__ void take_roles(const Group& group, CountRounds count
     __syncthreads();
   }
 
-  // Through a shuffle, the compiler knows that the role is the same for a whole warp.
-  const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
+  const int warp = ptx::uniform(threadIdx.x / 32);
   constexpr RegisterSplit kRegisters(kPlan);
   if (warp < 4 * kRegisters.gemm_groups) {
     ptx::setmaxnreg<RegisterSplit::kAtLaunch, kRegisters.gemm>();
@@ -66,6 +65,7 @@ __global__ __launch_bounds__(block_threads(kArchitecture), 1) void persistent_re
   using Group = BlockGroup<Config>;
   const Problem problem = specialised<Config>(arguments.problem);
   const Group group(problem, arguments);
+  if (Config::kAnnounces) ptx::launch_dependents();
   take_roles<true>(
       group, [&] { return group.steps(); },
       [&]<class Sender, class Receiver>(const ThreadCoords<Group>& coords, int steps) {

@@ -13,6 +13,7 @@ enum class Scope {
   kStreamed,  // in global memory, which the streamed kernel reads again at every step
   kWide,      // in the shared memory of the wide kernel's blocks, as far as they fit
   kCompact,   // in the registers of one block of the compact kernel
+  kFused,     // in the registers of one block or cluster of the fused kernel
 };
 
 constexpr int kCompactRows = 4;  // at most, in a tile of the compact kernel

@@ -18,6 +18,8 @@ __device__ inline Problem specialised(Problem p) {
   if (!Config::kPadsUnits) p.padding_units = 0;
   if (!Config::kResets) p.resets = nullptr;
   if (!Config::kWritesGates) p.gates_out = p.h_prev = nullptr;
+  if (!Config::kAnnounces) p.progress = {};
+  if (Config::kAnnounces) __builtin_assume(p.progress.counters != nullptr);
   if (Config::kResets) __builtin_assume(p.resets != nullptr);
   if (Config::kWritesGates) __builtin_assume(p.gates_out != nullptr);
   return p;

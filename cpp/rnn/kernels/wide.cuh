@@ -33,8 +33,7 @@ __device__ __forceinline__ void take_wide_roles(const Block& block, RunCells run
   lay_out_own_weights(block);
   kPlan.splits > 1 ? ptx::cluster_sync() : __syncthreads();
 
-  // Through a shuffle, the compiler knows that the role is the same for a whole warp.
-  const int warp = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0);
+  const int warp = ptx::uniform(threadIdx.x / 32);
   constexpr int kFirstCellWarp = 4 * (1 + kPlan.gemm_groups);
   if (warp < 4) {
     ptx::setmaxnreg<kPlan.launch_registers(), WidePlan::kHelperRegisters>();

@@ -196,7 +196,47 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
   return waves * (cost.launch + weights + steps * step);
 }
 
+float fused_cycles(const Plan& whole, const Shape& shape, const Device& device, int steps,
+                   const Costs::Fused& cost) {
+  const FusedPlan& plan = whole.fused;
+  const int pass = shape.backward, kind = plan.groups - 1 + (plan.blocks > 1);
+  const float gemm =
+      plan.groups * (plan.hidden_wgmmas() * std::max(cost.held, plan.rows * cost.held_row) +
+                     plan.input_wgmmas() * (cost.shared + plan.rows * cost.shared_row));
+  const float cells = plan.own_units() * plan.rows * cost.cell[pass][!plan.has_split_gate()] +
+                      plan.offset(plan.stored()) / 1024.f * cost.stored_kilobyte;
+  const float sent = (plan.blocks - 1) * plan.offset(1 << kYSequence) / 1024.f;
+  const float chain = gemm * cost.exposed_gemm[pass][kind] +
+                      cells * (kind ? 1 : cost.lone_warp[pass]) + cost.latency[pass] +
+                      (plan.blocks > 1) * cost.exchange[pass] + sent * cost.sent_kilobyte[pass];
+
+  const int64_t clusters = int64_t(whole.groups_per_layer) * shape.layers();
+  const float waves = ceil_div(clusters, whole.groups_at_once);
+  const float resident =
+      std::min<int64_t>(plan.resident_blocks, ceil_div(clusters, device.multiprocessors));
+  const int gates = shape.gates, arrays = pass         ? 2 * (gates + 1 + plan.has_split_gate())
+                                          : plan.saves ? gates + 3
+                                                       : 1;
+  const float kilobytes = all_units(shape) *
+                          (arrays + float(shape.inputs) / shape.units / shape.directions) *
+                          plan.element_bytes / 1024;
+  const float step = soft_max({chain, resident * gemm, resident * cells * cost.crowded[pass],
+                               kilobytes / waves / whole.tiles * cost.global_kilobyte[pass]});
+  return cost.launch[pass] +
+         all_units(shape) * (1 + pass * shape.biases) / 256 * cost.state_kilobyte +
+         waves * (plan.weight_bytes() / 1024 * cost.weight_kilobyte +
+                  whole.tiles * (cost.tile + step * (steps + pass)));
+}
+
 }  // namespace
+
+float estimate_input_gemm_cycles(const Shape& shape, int steps) {
+  const float size = element_bytes(shape.format), gates = all_units(shape) * shape.gates;
+  const float kilobytes =
+      (gates + float(shape.instances) * shape.rows * shape.inputs) * size / 1024;
+  return 4000 +
+         steps * soft_max({kilobytes * .5f, gates * shape.inputs * (size == 2 ? 1 : 3) / 2e5f});
+}
 
 float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
                       const Costs& cost) {
@@ -205,6 +245,8 @@ float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device
       return streamed_cycles(shape, device, steps, cost);
     case Scope::kCompact:
       return compact_cycles(plan, shape, steps, cost.compact);
+    case Scope::kFused:
+      return fused_cycles(plan, shape, device, steps, cost.fused);
     case Scope::kWide:
       return wide_cycles(plan.wide, plan.groups_at_once, shape, steps, cost.wide);
     default:

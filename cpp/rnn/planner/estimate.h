@@ -68,6 +68,18 @@ struct Costs {
     float float32_unit[2] = {9.69, 1.92};  // more for each of a thread's units
     float launch = 7993, wave = 4807, piece = 1.79, packed_kilobyte = 64.5;
   } compact;
+
+  // The fused kernel. `exposed_gemm` is the share of a block's wgmmas that its cells do not hide,
+  // by pass and then for one warpgroup, two, or a cluster.
+  struct Fused {
+    float held = 15.4, held_row = 0.606, shared = 13.4, shared_row = 0.220;
+    float cell[2][2] = {{0.313, 0.375}, {0.336, 0.429}}, stored_kilobyte = 6.49;
+    float exposed_gemm[2][3] = {{1.00, 0.445, 0.634}, {0.972, 0.422, 0.330}};
+    float lone_warp[2] = {1.12, 1.33}, latency[2] = {287, 431}, exchange[2] = {186, 185};
+    float sent_kilobyte[2] = {80.1, 151}, crowded[2] = {1.78, 2.58};
+    float global_kilobyte[2] = {0.486, 0.421};
+    float launch[2] = {16837, 20826}, weight_kilobyte = 22.7, tile = 1273, state_kilobyte = 0.066;
+  } fused;
 };
 
 // Plans are chosen for a sequence of this length, whatever the real one. Then a new length needs no
@@ -78,7 +90,17 @@ constexpr int kPlannedSteps = 128;
 // order.
 inline float compact_margin(Format format) { return element_bytes(format) == 4 ? 1.1f : 1.f; }
 
+// The same for a fused plan. Backward, the other kernels' estimates run high where it competes.
+inline float fused_margin(bool backward) { return backward ? 1.1f : 1.f; }
+
 float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
                       const Costs& cost = {});
+
+inline float estimate_step_cycles(const Plan& plan, const Shape& shape, const Device& device) {
+  return estimate_cycles(plan, shape, device, 1) - estimate_cycles(plan, shape, device, 0);
+}
+
+// Of XLA's product for the input side of the gates.
+float estimate_input_gemm_cycles(const Shape& shape, int steps);
 
 }  // namespace seqops::rnn

@@ -18,8 +18,9 @@ Plan streamed(const Shape& shape, const Device& device) {
 
 std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t workspace_bytes,
                             const Overrides& overrides) {
+  if (shape.inputs) return fused_plans(shape, device, workspace_bytes, overrides);
   std::vector<Plan> plans;
-  for (PlanLister* list : {compact_plans, persistent_plans, wide_plans})
+  for (PlanLister* list : {compact_plans, persistent_plans, wide_plans, fused_plans})
     std::ranges::copy(list(shape, device, workspace_bytes, overrides), std::back_inserter(plans));
   // The streamed kernel is also the last resort, and then reports what it lacks when it is run.
   const Plan last = streamed(shape, device);
@@ -31,6 +32,7 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
 Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_bytes,
                  const Overrides& overrides) {
   const std::vector<Plan> plans = all_plans(shape, device, workspace_bytes, overrides);
+  if (plans.empty() && shape.inputs) throw std::runtime_error(kLoweredForHopper);
   if (plans.empty())
     throw std::runtime_error("this layer does not fit the scope " + overrides.scope);
   return std::ranges::min(plans, {}, &Plan::cycles);
@@ -39,7 +41,7 @@ Plan choose_plan(const Shape& shape, const Device& device, int64_t workspace_byt
 int instances_at_once(const Shape& shape, const Device& device, int64_t workspace_bytes,
                       const Overrides& overrides) {
   const int64_t full = full_workspace_bytes(shape);
-  if (shape.instances == 1 || workspace_bytes >= full) return shape.instances;
+  if (shape.instances == 1 || shape.inputs || workspace_bytes >= full) return shape.instances;
   const int64_t per_instance =
       ceil_div(choose_plan(shape, device, full, overrides).workspace_bytes, shape.instances);
   const int64_t most = std::max<int64_t>(workspace_bytes / per_instance, 1);
