@@ -61,11 +61,15 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def recurrent(cell, batch, hidden, dtype=jnp.bfloat16, steps=2, layers=1, **options):
+def recurrent(cell, batch, hidden, dtype=jnp.bfloat16, steps=2, layers=1, inputs=8, **options):
     def layer(params, x):
         return getattr(so, params[0].cell)(params, x, implementation="cuda", **options)[0]
 
-    return layer, weights(cell, 8, hidden, num_layers=layers), array(batch, steps, 8, dtype=dtype)
+    return (
+        layer,
+        weights(cell, inputs, hidden, num_layers=layers),
+        array(batch, steps, inputs, dtype=dtype),
+    )
 
 
 def generated(name, batch, units, dtype=jnp.bfloat16, steps=2):

@@ -74,7 +74,16 @@ def recurrent(draw, implementation, large):
     if may_stack and draw.one("stack", False, True):
         init["num_layers"], call["resets"] = 2, None  # small layers then run as a pair
     count = draw.one("units per thread", 1, 2) if scope == "compact" and hidden > 2 else 0
-    with override(rnn_scope=scope, rnn_units_per_thread=count):
+    fixed = {"rnn_scope": scope, "rnn_units_per_thread": count}
+    most_fused = {"highest": 0, "float32": 128}.get(format, 256) * on_hopper
+    may_fuse = cell in ("lstm", "gru") and 4 < hidden <= most_fused and "num_layers" not in init
+    if may_fuse and draw.one("fused", False, True, True):
+        fixed = {"rnn_scope": "fused", "rnn_tiles": draw.one("eights", 1, 2)}
+        if init["skip_input"] or init.get("proj_size"):
+            fixed["rnn_pass"] = "backward"
+    if on_hopper and draw.one("gradient kernel", False, True, True):
+        fixed["rnn_least_positions"] = 0
+    with override(**fixed):
         check_layer(
             implementation,
             format,

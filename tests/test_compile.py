@@ -40,6 +40,8 @@ def every_kind(card):
         recurrent("lstm", 16, 1024),
         recurrent("gru", 256, 128),
         recurrent("gru", 256, 64, layers=2),
+        recurrent("gru", 3000, 128),
+        recurrent("lstm", 800, 128, jnp.float32, lengths=np.ones(800, int)),
         recurrent("lstm", 128, 1200),
         recurrent("rnn", 2000, 6000),
         generated("norm_gru", 16, 256),
@@ -84,6 +86,13 @@ def wide_registers(definitions):
         return 512 // (1 + gemm_groups + cell_groups) // 8 * 8
 
 
+def fused_registers(definitions):
+    """The same for a FusedPlan, whose blocks may share an SM. ptxas may give a lone one more."""
+    if found := re.search(r"FusedPlan kPlan{(.*)}", definitions):
+        *_, groups, _, _, resident = map(int, found[1].split(","))
+        return 512 // (1 + groups) // resident // 8 * 8 if groups * resident > 1 else None
+
+
 @pytest.mark.parametrize(
     "card, major",
     [
@@ -112,6 +121,7 @@ def test_every_kind_of_kernel_compiles(card, major):
             "streamed_recurrence": 168,
             "wide_recurrence": wide_registers(definitions),
             "wide_scan": wide_registers(definitions),
+            "fused_recurrence": fused_registers(definitions),
             "toeplitz_gradients": 128,
         }
         if CARDS[card].endswith("a") and (
@@ -122,6 +132,7 @@ def test_every_kind_of_kernel_compiles(card, major):
 
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
+    "fused": lambda steps: recurrent("lstm", 1500, 64, steps=min(steps, 40)),
     "pair": functools.partial(recurrent, "lstm", 4, 16, layers=2),
     "large gru": functools.partial(recurrent, "gru", 8, 800),
     # Its GEMMs really run, so it gets fewer steps.

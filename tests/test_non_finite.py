@@ -84,6 +84,16 @@ def test_padded_units_in_every_kernel(fixed, hidden):
         check_recurrence("cuda", weights("lstm", 1, hidden), x)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_an_infinite_input_in_the_fused_kernel(hopper, cell, blocks):
+    x = normal(0, 5, 4, 1)
+    x[1, 0], x[3, 2] = -np.inf, np.inf
+    with override(rnn_scope="fused", rnn_splits=blocks):
+        check_recurrence("cuda", weights(cell, 1, 64 * blocks - 27), x)
+
+
 def test_padded_units_do_not_meet_an_infinite_state(primitives):
     params = weights("rnn", 1, 5)
     state = random_state(params, 2)

@@ -200,10 +200,12 @@ def test_random_delays_bring_out_no_race(scope, tiles, cell, batch, hidden):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scope", ["compact", "block", "cluster", "grid", "streamed", "wide"])
+@pytest.mark.parametrize(
+    "scope", ["compact", "block", "cluster", "grid", "streamed", "wide", "fused"]
+)
 def test_instances_with_their_own_weights(request, scope):
     precision, tolerance = "highest", 3e-5
-    if scope == "wide":  # which has no exact GEMM
+    if scope in ("wide", "fused"):  # which have no exact GEMM
         request.getfixturevalue("hopper")
         _, precision, _, tolerance = FORMATS["float32"]
     params = jax.tree.map(

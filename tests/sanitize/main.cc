@@ -15,6 +15,8 @@ int main(int count, char** arguments) {
       {"pairs", rnn::pairs},
       {"streamed", rnn::streamed_layers},
       {"wide", rnn::wide_layers},
+      {"fused", rnn::fused_layers},
+      {"weight-gradients", rnn::weight_gradients},
       {"generated", scan::generated_cells},
       {"dense", conv::dense_layers},
       {"narrow", conv::narrow_layers},

@@ -57,6 +57,8 @@ void compact_layers(Format format, Stream& stream);
 void pairs(Format format, Stream& stream);
 void streamed_layers(Format format, Stream& stream);
 void wide_layers(Format format, Stream& stream);
+void fused_layers(Format format, Stream& stream);
+void weight_gradients(Format format, Stream& stream);
 }  // namespace rnn
 
 namespace scan {

@@ -2,7 +2,7 @@
 #include <tuple>
 
 #include "parts.h"
-#include "rnn/launchers.h"
+#include "rnn/weight_gradient.h"
 
 namespace seqops::rnn {
 namespace {
@@ -15,19 +15,29 @@ struct Layer {
   bool backward;
   int rows, directions, units;
   bool is_pair = false;  // of layers with half the units each
+  int inputs = 0;        // for the fused kernel's forward pass, or for the weights' gradients
 
   Cell single() const { return cell_named(cell, format, false, true); }
   Cell whole() const { return is_pair ? pair_of(single(), format) : single(); }
   Shape shape() const {
     const auto [gates, biases] = whole().counts;
-    return {gates, biases, format, backward, 1, rows, directions, units};
+    return {gates,
+            biases,
+            format,
+            backward,
+            1,
+            rows,
+            directions,
+            units,
+            !is_pair,
+            !backward && inputs,
+            backward ? 0 : inputs};
   }
 };
 
-void run(const Layer& layer, const Plan& plan, Stream& stream) {
+Problem problem_of(const Layer& layer, int steps, int64_t workspace_bytes, Buffers& buffers) {
   const bool lstm = layer.cell == "lstm", gru = layer.cell == "gru";
-  Problem p{layer.shape(), 5, 1.f};
-  Buffers buffers;
+  Problem p{layer.shape(), steps, 1.f};
   const int64_t states = p.rows * p.directions * p.units;
   const auto sequence = [&](int count) {
     return buffers.elements(p.format, states * p.steps * count);
@@ -39,10 +49,12 @@ void run(const Layer& layer, const Plan& plan, Stream& stream) {
   p.resets = buffers.repeated<uint8_t>(p.rows * p.steps, {0, 0, 1, 0, 0});
   p.gates_in = p.gates_out = sequence(p.gates);
   p.extra_in = p.extra_out = sequence(lstm || gru);
-  p.h_prev = sequence(!p.backward || gru), p.y = sequence(1);
+  p.h_prev = sequence(!p.backward || gru || layer.inputs), p.y = sequence(1);
   p.h_in = state(1), p.h_out = state(1), p.c_in = state(lstm), p.c_out = state(lstm);
   p.bias_gradient = state(p.backward * p.biases);
-  p.workspace = buffers.zeros<char>(plan.workspace_bytes), p.workspace_bytes = plan.workspace_bytes;
+  p.workspace = buffers.zeros<char>(workspace_bytes), p.workspace_bytes = workspace_bytes;
+  p.x = buffers.elements(p.format, p.rows * p.steps * p.inputs);
+  p.input_weights = buffers.elements(p.format, p.layers() * p.inputs * p.units * p.gates);
   if (layer.is_pair) {
     const auto of_one_layer = [&](int count) {
       return buffers.elements(p.format, states / 2 * (p.steps - 1) * count);
@@ -52,7 +64,12 @@ void run(const Layer& layer, const Plan& plan, Stream& stream) {
     if (p.backward) p.input_gradient = of_one_layer(p.pair_input_gates);
     if (!p.backward) p.gates_in = of_one_layer(p.pair_input_gates);
   }
-  run_plan(layer.whole(), p, plan, stream);
+  return p;
+}
+
+void run(const Layer& layer, const Plan& plan, Stream& stream) {
+  Buffers buffers;
+  run_plan(layer.whole(), problem_of(layer, 5, plan.workspace_bytes, buffers), plan, stream);
 }
 
 using Kinds = std::set<std::pair<Scope, int>>;
@@ -165,6 +182,49 @@ void wide_layers(Format format, Stream& stream) {
         if (covered.emplace(plan.scope, kind).second) run(layer, plan, stream);
       }
     }
+  }
+}
+
+void fused_layers(Format format, Stream& stream) {
+  // With two multiprocessors, a block takes several tiles.
+  Device small = stream.device();
+  small.multiprocessors = 2, small.clusters.fill(2), small.clusters[1] = 0;
+  for (const bool backward : {false, true}) {
+    Kinds covered;
+    for (const auto& [cell, units] : {std::pair{"lstm", 40}, {"gru", 72}, {"lstm", 136}}) {
+      const Layer layer{cell, format, backward, 43, 2, units, false, 24};
+      for (const Plan& plan : fused_plans(layer.shape(), small, int64_t(1) << 30, {})) {
+        const int kind = plan.fused.groups + 4 * plan.blocks;
+        if (plan.fused.rows > 8 && covered.emplace(plan.scope, kind).second)
+          run(layer, plan, stream);
+      }
+    }
+  }
+}
+
+void weight_gradients(Format format, Stream& stream) {
+  if (!stream.device().architecture().has_wgmma() || element_bytes(format) != 2) return;
+  // With one multiprocessor, a block goes round its ring.
+  Device small = stream.device();
+  small.multiprocessors = 1;
+  for (const auto& [cell, scope, rows, steps, units] : {std::tuple{"gru", "block", 101, 5, 40},
+                                                        {"lstm", "cluster", 8, 900, 384},
+                                                        {"gru", "fused", 96, 150, 256}}) {
+    // The long ones announce their progress in global memory, which racecheck does not see.
+    if (steps > 5 && small.target.for_racecheck) continue;
+    Stream limited(steps > 5 ? stream.device() : small, nullptr);
+    const Layer layer{cell, format, true, rows, 1, units, false, units};
+    Buffers buffers;
+    Problem p = problem_of(layer, steps, full_workspace_bytes(layer.shape()), buffers);
+    const bool gru = p.biases > p.gates;
+    if (!gru) p.extra_out = nullptr;
+    if (steps > 5) p.lengths = nullptr;
+    const int64_t bytes = gradient_workspace_bytes({1, 1, units, units, p.gates, gru});
+    const auto result = [&] { return buffers.elements(format, units * units * p.gates); };
+    run_with_weight_gradients(layer.whole(), p,
+                              {units, buffers.elements(format, rows * steps * units), false,
+                               result(), result(), buffers.zeros<char>(bytes), bytes},
+                              {scope, 1}, limited);
   }
 }
 
