@@ -35,9 +35,10 @@ def table(cases: Results) -> str:
             continue
         products = products_ms(case, cases[case.name])
         traffic = 1e3 * _train_bytes(case) / cases[case.name]["bytes_per_second"]
-        over_floor = milliseconds(found.ours) / max(products, traffic)
-        kernels = sum(ms for name, ms in found.ours["kernels"].items() if "recurrence" in name)
-        figures = products, traffic, over_floor, kernels, 1e3 * kernels / (case.layers * case.steps)
+        train = milliseconds(found.ours)
+        inside = sum(ms for name, ms in found.ours["kernels"].items() if "recurrence" in name)
+        step = 1e3 * inside / (case.layers * case.steps)
+        figures = products, traffic, train / max(products, traffic), inside, train - inside, step
         lines.append([case.name, *(f"{figure:.3g}" for figure in figures)])
-    header = ["Case", "Products", "Traffic", "Train over floor", "In our kernels"]
+    header = ["Case", "Products", "Traffic", "Train over floor", "In the recurrence", "Outside it"]
     return markdown([*header, "µs per step, both passes"], lines) if lines else "Not measured."
