@@ -53,7 +53,7 @@ class Layer:
     def vector_inputs(self) -> int:
         """The width of x, rounded up to whole vectors."""
         vector = extension.kernels().vector_bytes // self.dtype.itemsize
-        return -(-self.operands["x"].shape[2] // vector) * vector
+        return numerics.round_up(self.operands["x"].shape[2], vector)
 
     def pad(self, x: jax.Array, mode: str = "constant") -> jax.Array:
         """Pads the last axis, which holds H units for each of some gates."""
