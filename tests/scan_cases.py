@@ -270,5 +270,6 @@ def check_random_step(draw, implementation, large):
     # In a random step, one array's gradient can be a sum that nearly cancels, or can underflow. So
     # only true float32 holds each array to the tolerance, and the others all gradients as one.
     view = (lambda d: d) if format == "highest" else _as_one_vector
-    with override(rnn_scope=step.scope(draw)):
+    # These sequences are too short for the gradient kernel, unless it is told otherwise.
+    with override(rnn_scope=step.scope(draw), rnn_least_positions=draw.seed % 2 * 2**30):
         check_scan(implementation, format, step.problem(), step.mapped, view, reverse=reverse)

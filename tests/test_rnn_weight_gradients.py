@@ -20,6 +20,9 @@ OVERLAPPED = [
     ("fused", "lstm", 300, 101, 80, 256, {}),
     ("fused", "gru", 301, 177, 128, 96, {"bidirectional": True}),
     ("block", "lstm", 50, 4001, 8, 64, {"num_layers": 2, "reverse": True}),
+    # These have a queue.
+    ("cluster", "lstm", 9, 1201, 520, 500, {"bidirectional": True}),
+    ("cluster", "gru", 21, 701, 904, 600, {"reverse": True}),
 ]
 
 
@@ -33,6 +36,7 @@ OVERLAPPED = [
         ("bfloat16", "gru", 901, 9, 64, 128, {"masks": False}),
         ("float16", "rnn", 20, 13, 520, 700, {}),
         ("float16", "gru", 40, 9, 12, 36, {"num_layers": 2, "call": {"resets": None}}),
+        ("float16", "gru", 70, 80, 520, 650, {"bidirectional": True}),
     ],
 )
 def test_against_float64(hopper, format, cell, batch, steps, inputs, hidden, options):
@@ -81,22 +85,26 @@ def test_instances_with_16_bit_weights(hopper):
 def schedule(scope, cell, batch, steps, inputs, hidden, options):
     if options.get("num_layers"):
         inputs, hidden, steps = 0, 2 * hidden, steps + 1
-    sizes = batch, steps, 1 + options.get("bidirectional", 0), inputs, -(-hidden // 8) * 8
-    return extension.kernels().rnn_gradient_schedule(cell, *sizes, scope)
+    directions, gates = 1 + options.get("bidirectional", 0), {"lstm": 4, "gru": 3, "rnn": 1}[cell]
+    sizes = 1, batch, directions, inputs, -(-hidden // 8) * 8, gates, cell == "gru"
+    return extension.kernels().rnn_gradients(*sizes, scope=scope).schedule(steps)
 
 
 @pytest.mark.parametrize("case", OVERLAPPED, ids=str)
 def test_those_cases_overlap(case):
-    assert schedule(*case)["early_rounds"] > 0
+    found = schedule(*case)
+    assert found["overlaps"] and found["queued"] == (case in OVERLAPPED[-2:])
+    assert found["splits"] > 2
 
 
 def test_early_splits_wait_only_for_what_is_announced():
     """Anything else would hang."""
     sizes = itertools.product((1, 13, 64, 700), (2, 3, 17, 64, 101, 1000, 20011), (32, 128, 384))
-    for batch, steps, hidden in sizes:
-        found = schedule("", "lstm", batch, steps, 1024 * 32 // hidden // 8 * 8, hidden, {})
+    for (batch, steps, hidden), weights_of_a_gate in itertools.product(sizes, (2**15, 2**19)):
+        found = schedule("", "lstm", batch, steps, weights_of_a_gate // hidden // 8 * 8, hidden, {})
+        chunk, panel = found["chunk_steps"], found["panel_steps"]
+        if found["overlaps"]:
+            assert chunk % panel == 0 and steps <= 32 * chunk  # there are that many counters
         if found["early_rounds"]:
-            chunk, panel = found["chunk_steps"], found["panel_steps"]
             needed = -(-found["early_rounds"] // -(-batch * panel // 64)) * panel
-            assert chunk % panel == 0 and -(-needed // chunk) * chunk < steps
-            assert steps <= 32 * chunk  # there are that many counters
+            assert -(-needed // chunk) * chunk < steps

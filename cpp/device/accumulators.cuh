@@ -120,7 +120,7 @@ template <class Math, class A, class B, int kInFlight>
 struct WarpgroupAccumulators {
   static_assert(A::kRows == 128);
   static constexpr int kTilesM = 1, kTilesN = B::kRows / 8, first_n = 0;
-  const int group_m = 64 * __shfl_sync(ptx::kAllLanes, threadIdx.x / 128, 0);
+  const int group_m = 64 * ptx::uniform(threadIdx.x / 128);
   const int first_m = group_m + threadIdx.x / 32 % 4 * 16;
   float acc[kTilesM][kTilesN][4] = {};
 

@@ -312,6 +312,13 @@ __device__ inline void ld_relaxed_b128(uint32_t (&w)[4], const void* from) {
       : "memory");
 }
 
+// From Hopper on.
+__device__ inline void add_to_global(float* to, float4 terms) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(terms.x),
+               "f"(terms.y), "f"(terms.z), "f"(terms.w)
+               : "memory");
+}
+
 // Named barriers, for `threads` of a block
 
 __device__ inline void bar_sync(int id, int threads) {

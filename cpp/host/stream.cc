@@ -49,19 +49,21 @@ void Stream::fill(void* to, uint8_t value, int64_t bytes) {
 }
 
 TensorMap Stream::tensor_map(const void* array, Format format, std::array<int64_t, 4> shape,
-                             int panel_rows, int panel_parts, bool rounds) const {
+                             const Panels& panels) const {
   if (listed_ || !array) return {};
   require_aligned(kVectorBytes, {array});
   // The driver counts the axes from the last.
   const uint32_t size = element_bytes(format);
-  cuuint64_t sizes[4], strides[3], bytes = size;
+  cuuint64_t sizes[4], strides[3], bytes = size * shape[3];
   std::ranges::reverse_copy(shape, sizes);
-  for (int axis = 0; axis < 3; ++axis) strides[axis] = bytes *= sizes[axis];
-  const cuuint32_t box[] = {kLineBytes / size, cuuint32_t(panel_parts), cuuint32_t(panel_rows), 1};
+  for (const int axis : panels.parts_first ? std::array{2, 3, 1} : std::array{1, 2, 3})
+    strides[axis - 1] = bytes, bytes *= sizes[axis];
+  const cuuint32_t box[] = {kLineBytes / size, cuuint32_t(panels.parts), cuuint32_t(panels.rows),
+                            1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const CUtensorMapDataType type = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                   : rounds  ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapDataType type = size == 2       ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : panels.rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   SEQOPS_CHECKED(cuTensorMapEncodeTiled, &map, type, 4, const_cast<void*>(array), sizes, strides,
                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

@@ -24,6 +24,13 @@ struct Grid {
   CUlaunchConfig config(CUstream stream, CUlaunchAttribute (&attributes)[3]) const;
 };
 
+// How TMA copies an array: see device/tensor_map.h.
+struct Panels {
+  int rows, parts;           // of one copy
+  bool rounds = false;       // float32 is rounded to TF32 as it is loaded
+  bool parts_first = false;  // in memory, that axis comes before all others
+};
+
 // A count of blocks or tiles, which the kernels hold in an int.
 inline int grid_size(int64_t blocks) {
   if (blocks > INT32_MAX) throw std::runtime_error("the problem needs more than 2^31 blocks");
@@ -56,10 +63,8 @@ class Stream {
 
   void fill(void* to, uint8_t value, int64_t bytes);
 
-  // For an array of that shape, to be copied in panels of that many rows and parts. With `rounds`,
-  // float32 is rounded to TF32 as it is loaded.
   TensorMap tensor_map(const void* array, Format format, std::array<int64_t, 4> shape,
-                       int panel_rows, int panel_parts, bool rounds = false) const;
+                       const Panels& panels) const;
 
   void require_aligned(int vector_bytes, std::initializer_list<const void*> pointers) const;
 

@@ -56,24 +56,28 @@ int64_t fused_bytes(const std::string& cell, int element_bytes, bool saves, int 
   return fused_forward_bytes(shape, card_named("h100"), {scope});
 }
 
-int64_t gradient_bytes(int instances, int directions, int inputs, int units, int gates,
-                       bool has_extra) {
-  return gradient_workspace_bytes({instances, directions, inputs, units, gates, has_extra});
+// Also for an H100.
+PlannedGradients gradients(int instances, int rows, int directions, int inputs, int units,
+                           int gates, bool has_extra, bool has_lengths, const std::string& scope) {
+  const GradientShape shape{instances, directions, inputs, units, gates, has_extra};
+  const Shape layers{
+      gates, gates + has_extra, Format::kBfloat16, true, instances, rows, directions, units, true};
+  const Device device = card_named("h100");
+  const Plan pass = choose_plan(layers, device, INT64_MAX, {scope});
+  return {shape, plan_gradients(shape, device, has_lengths ? nullptr : &pass), rows,
+          estimate_step_cycles(pass, layers, device)};
 }
 
-// For bfloat16 on an H100.
-nb::dict describe_schedule(const std::string& cell, int rows, int steps, int directions, int inputs,
-                           int units, const std::string& scope) {
-  const auto [gates, biases] = cell_named(cell, Format::kBfloat16).counts;
-  const Shape shape{gates, biases, Format::kBfloat16, true, 1, rows, directions, units, true};
-  const Device device = card_named("h100");
-  const Plan pass = choose_plan(shape, device, full_workspace_bytes(shape), {scope});
-  const GradientPlan plan =
-      plan_gradients({1, directions, inputs, units, gates, biases > gates}, device, pass);
+int64_t gradient_bytes(const PlannedGradients& planned, int steps) {
+  return gradient_workspace_bytes(planned.shape, planned.rows * steps);
+}
+
+nb::dict describe_schedule(const PlannedGradients& planned, int steps) {
   const GradientSchedule schedule =
-      schedule_gradients(plan, rows, steps, estimate_step_cycles(pass, shape, device) * steps);
+      schedule_gradients(planned.plan, {planned.rows, steps, true, planned.step_cycles});
   nb::dict described;
-  described["early_rounds"] = schedule.early_rounds;
+  described["queued"] = planned.plan.queued, described["overlaps"] = schedule.overlaps();
+  described["early_rounds"] = schedule.early_rounds, described["splits"] = schedule.splits;
   described["chunk_steps"] = schedule.chunk_steps, described["panel_steps"] = schedule.panel_steps;
   return described;
 }
@@ -84,8 +88,12 @@ void bind_planner(nb::module_& module) {
   module.def("rnn_padded_units", padded_units);
   module.def("rnn_workspace_terms", workspace_pairs);
   module.def("rnn_fused_workspace_bytes", fused_bytes);
-  module.def("rnn_gradient_workspace_bytes", gradient_bytes);
-  module.def("rnn_gradient_schedule", describe_schedule);
+  nb::class_<PlannedGradients>(module, "PlannedGradients")
+      .def("least_positions", least_positions)
+      .def("workspace_bytes", gradient_bytes)
+      .def("schedule", describe_schedule);
+  module.def("rnn_gradients", gradients, "instances"_a, "rows"_a, "directions"_a, "inputs"_a,
+             "units"_a, "gates"_a, "has_extra"_a = false, "has_lengths"_a = false, "scope"_a = "");
   module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
              "units"_a, "scope"_a = "", "tiles"_a = 0, "units_per_thread"_a = 0, "stack"_a = 0,
              "splits"_a = 0);

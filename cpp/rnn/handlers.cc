@@ -2,9 +2,8 @@
 #include <cmath>
 
 #include "host/handler.h"
+#include "rnn/call.h"
 #include "rnn/launchers.h"
-#include "rnn/overrides.h"
-#include "rnn/weight_gradient.h"
 
 namespace seqops::rnn {
 namespace {
@@ -54,8 +53,8 @@ void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<flo
 
 // A pair has no gradient for `extra`, and gives that of its gates' input side in that place.
 //
-// The last result is the workspace. If there is an `x`, even an absent one, three more come before
-// it: w_ih's gradient, w_hh's, and a workspace for them.
+// The last result is the workspace. If there is an `x`, even an absent one, those for the
+// weights' gradients come before it.
 template <bool kPair>
 void backward(const Call& call, In<AnyFloat> gates, In<AnyFloat> weights, In<float> bias,
               In<int32_t> lengths, In<uint8_t> resets, In<AnyFloat> extra, In<AnyFloat> h_prev,
@@ -74,14 +73,8 @@ void backward(const Call& call, In<AnyFloat> gates, In<AnyFloat> weights, In<flo
   p.may_fuse = !kPair;
   const Cell cell = complete(p, call, d_y, rest[rest.size() - 1], kPair);
   if (!x) return run_layers(cell, p, overrides_for(call, true), call.stream);
-  const WeightGradients wanted{x->data() ? int(x->size(2)) : 0,
-                               x->data(),
-                               bool(call.integer("float32_gradients")),
-                               rest[0].data(),
-                               rest[1].data(),
-                               static_cast<char*>(rest[2].data()),
-                               rest[2].bytes()};
-  run_with_weight_gradients(cell, p, wanted, overrides_for(call, true), call.stream);
+  run_with_weight_gradients(cell, p, x->data(), x->data() ? x->size(2) : 0,
+                            gradients_at(call, rest, 0), overrides_for(call, true), call.stream);
 }
 
 }  // namespace

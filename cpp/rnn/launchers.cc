@@ -67,8 +67,8 @@ void run_fused(const Cell& cell, const Problem& p, const Plan& plan, Stream& str
 
   const auto map = [&](const void* array, int columns, bool is_x = false) {
     const int64_t parts = int64_t(p.steps) * (is_x ? 1 : p.directions);
-    return stream.tensor_map(array, p.format, {p.instances, p.rows, parts, columns}, fused.rows, 1,
-                             is_x);
+    return stream.tensor_map(array, p.format, {p.instances, p.rows, parts, columns},
+                             {fused.rows, 1, is_x});
   };
   const FusedArguments arguments{
       {map(p.gates_out, p.units * p.gates), map(p.backward ? p.extra_in : p.extra_out, p.units),

@@ -1,12 +1,15 @@
 // The handler for both passes of a generated cell, which jax_seqops/_scan/primitives.py calls.
 #include "host/handler.h"
-#include "rnn/overrides.h"
+#include "rnn/call.h"
 #include "scan/launchers.h"
 
 namespace seqops::scan {
 namespace {
 
 // `clock` is [rows][T][0], in the dtype of the products. The last of the results is the workspace.
+//
+// With the attribute `gradient_gates`, a backward pass also makes one matrix's gradient, whose
+// three results come before the workspace. Two more attributes say which sequences are its factors.
 void run(const Call& call, In<float> first_state, In<AnyFloat> clock, In<AnyFloat> matrices,
          In<float> constants, MoreOperands loads, Out<float> last_state, MoreResults stores) {
   const auto integer = [&](const char* name) { return int(call.integer(name)); };
@@ -20,7 +23,9 @@ void run(const Call& call, In<float> first_state, In<AnyFloat> clock, In<AnyFloa
   layers.directions = first_state.size(1), layers.units = first_state.size(4);
   layers.weights = matrices.data();
 
-  if (stores.size() == 0 || loads.size() + stores.size() - 1 > kMostArrays)
+  const bool has_gradient = call.has("gradient_gates");
+  const int stored_arrays = int(stores.size()) - (has_gradient ? 4 : 1);
+  if (stored_arrays < 0 || loads.size() + stored_arrays > kMostArrays)
     throw std::runtime_error("a fused scan has no workspace, or too many sequences");
   const Buffer<void> workspace = stores[stores.size() - 1];
   layers.workspace = static_cast<char*>(workspace.data()),
@@ -41,8 +46,13 @@ void run(const Call& call, In<float> first_state, In<AnyFloat> clock, In<AnyFloa
                                                                : 0);
   };
   for (size_t i = 0; i < loads.size(); ++i) add(loads[i]);
-  for (size_t i = 0; i + 1 < stores.size(); ++i) add(stores[i]);
-  run_cell(p, rnn::overrides_for(call, layers.backward), call.stream);
+  for (int i = 0; i < stored_arrays; ++i) add(stores[i]);
+  const rnn::Overrides overrides = rnn::overrides_for(call, layers.backward);
+  if (!has_gradient) return run_cell(p, overrides, call.stream);
+  const MatrixGradient gradient{integer("gradient_gates"), integer("gradient_operand"),
+                                integer("gradient_product"),
+                                rnn::gradients_at(call, stores, stored_arrays)};
+  run_with_matrix_gradient(p, gradient, overrides, call.stream);
 }
 
 }  // namespace

@@ -103,8 +103,9 @@ void launch_wide(const Problem& p, const Plan& plan, const std::string& source, 
 
 void run_with_exchanges(const Problem& p, const rnn::Overrides& overrides, Stream& stream) {
   const auto& [at_once, plan] = schedule_for(p, stream.device(), overrides);
-  const std::string more =
-      constants({{"int kLoadedArrays", p.loaded_arrays}, {"int kTotalsStart", plan.totals_start}});
+  const std::string more = constants({{"int kLoadedArrays", p.loaded_arrays},
+                                      {"int kTotalsStart", plan.totals_start},
+                                      {"bool kAnnounces", p.layers.progress.counters != nullptr}});
   const std::string source =
       std::string(p.source) + rnn::config_for("scan::Cell", p.layers, plan, more);
   Problem some = p;
@@ -124,6 +125,26 @@ void run_cell(const Problem& p, const rnn::Overrides& overrides, Stream& stream)
       int64_t(p.arrays.steps) * (p.needs.products + p.needs.totals + 1) > 1 << 30)
     throw std::runtime_error("a fused scan needs at least one step, and at most 2^30 exchanges");
   (p.needs.products || p.needs.totals ? run_with_exchanges : run_elementwise)(p, overrides, stream);
+}
+
+void run_with_matrix_gradient(const Problem& p, const MatrixGradient& gradient,
+                              const rnn::Overrides& overrides, Stream& stream) {
+  const rnn::Problem& layers = p.layers;
+  const auto& [at_once, plan] = schedule_for(p, stream.device(), overrides);
+  const auto launch = [&](const rnn::Progress& progress) {
+    Problem announcing = p;
+    announcing.layers.progress = progress;
+    run_cell(announcing, overrides, stream);
+  };
+  const rnn::BackwardPass pass{at_once == layers.instances ? &plan : nullptr,
+                               estimate_step_cycles(plan, layers, stream.device()), launch};
+  const rnn::GradientFactors factors{
+      .shape = {layers.instances, layers.directions, 0, layers.units, gradient.gates, false, true},
+      .h_prev = p.arrays.sequences[gradient.operand],
+      .d_gates = p.arrays.sequences[gradient.d_product],
+      .ascends = {!p.arrays.reverse, !p.arrays.reverse},
+      .time_major = true};
+  rnn::launch_beside(pass, layers, factors, gradient.wanted, stream);
 }
 
 }  // namespace seqops::scan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/stream.h"
+#include "rnn/weight_gradient.h"
 #include "scan/kernels/arguments.h"
 #include "scan/planner.h"
 
@@ -17,5 +18,15 @@ struct Problem {
 };
 
 void run_cell(const Problem& problem, const rnn::Overrides& overrides, Stream& stream);
+
+struct MatrixGradient {
+  int gates;
+  int operand, d_product;  // its factors, among the sequences
+  rnn::WeightGradients wanted;
+};
+
+// For a backward pass with a product.
+void run_with_matrix_gradient(const Problem& problem, const MatrixGradient& gradient,
+                              const rnn::Overrides& overrides, Stream& stream);
 
 }  // namespace seqops::scan

@@ -131,6 +131,10 @@ std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
   return Search(shape, needs, device, workspace_bytes, overrides).best_of_all();
 }
 
+float estimate_step_cycles(const Plan& plan, const rnn::Shape& shape, const Device& device) {
+  return (plan.cycles - rnn::estimate_cycles(plan, shape, device, 0)) / rnn::kPlannedSteps;
+}
+
 bool fits_on_chip(const rnn::Shape& shape, const CellNeeds& needs, const Device& device) {
   return Search(shape, needs, device, rnn::full_workspace_bytes(shape), {})
       .best_persistent()

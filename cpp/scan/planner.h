@@ -32,6 +32,8 @@ std::optional<Plan> choose_plan(const rnn::Shape& shape, const CellNeeds& needs,
                                 const Device& device, int64_t workspace_bytes,
                                 const rnn::Overrides& overrides);
 
+float estimate_step_cycles(const Plan& plan, const rnn::Shape& shape, const Device& device);
+
 // Whether the persistent kernel has a plan. It then has one for any batch, in waves.
 bool fits_on_chip(const rnn::Shape& shape, const CellNeeds& needs, const Device& device);
 

@@ -171,7 +171,7 @@ def _backward(
     h_prev = saved["h_prev"][:, :, None]
     asked = weight_gradients.Request()
     if "w_hh" in config.wrt:
-        asked = weight_gradients.request(launch, None, h_prev, pair.gates, False, jnp.float32)
+        asked = weight_gradients.request(launch, h_prev, pair.gates, jnp.float32)
     sequences = pair.sequence(pair.gates), lower.sequence(lower.gates)
     d_gates, d_inputs, d_bias, d_h0, d_c0, *d_weights = launch(
         "rnn_pair_backward",

@@ -1,4 +1,4 @@
-"""The weights' gradients: from the backward handler for a small layer on Hopper, else from XLA."""
+"""The weights' gradients: from the backward handler on Hopper where that pays, else from XLA."""
 
 import dataclasses
 import functools
@@ -14,13 +14,10 @@ from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._rnn.barriers import own_buffers
 from jax_seqops._rnn.layer import Layer
 
-# Larger products are bound by the tensor cores, and cuBLAS is as fast. Fewer units would fill too
-# little of a panel.
-_MOST_WEIGHTS, _LEAST_UNITS = 3 * 2**19, 32
-# Rows times steps. Fewer do not repay the partial sums, and more would overflow the kernel's ints.
-_LEAST_POSITIONS, _MOST_POSITIONS = 3 * 2**12, 2**29
+# Rows times steps. More would overflow the kernel's ints.
+_MOST_POSITIONS = 2**29
 # Of all instances together.
-_MOST_WORKSPACE_BYTES = 2**25
+_MOST_WORKSPACE_BYTES = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,27 +29,43 @@ class Request:
     attributes: Attributes = dataclasses.field(default_factory=dict)
 
 
+def may_ask(launch: Launcher, dtype: Any, positions: int) -> bool:
+    """Whether the kernel can take that many rows times steps."""
+    is_able = launch.on_hopper and launch.devices == 1 and dtype.itemsize == 2
+    return is_able and 0 < positions <= _MOST_POSITIONS
+
+
+def results_for(
+    launch: Launcher, planned: Any, rows: int, steps: int, wanted: Sequence[Result | None]
+) -> list[Result | None]:
+    """The handler's three results, given the two `wanted`. Empty where XLA is always faster."""
+    least = dict(launch.overrides).get("rnn_least_positions", planned.least_positions() or None)
+    if least is None:
+        return []
+    workspace = planned.workspace_bytes(steps)
+    if rows * steps < int(least) or launch.instances * workspace > _MOST_WORKSPACE_BYTES:
+        # The handler then only compiles the kernels, so that another length need not.
+        wanted, workspace = [None, None], 1
+    return [*wanted, Result((workspace,), jnp.uint8, True)]
+
+
 def request(
-    launch: Launcher, x: jax.Array | None, h_prev: jax.Array, gates: int, gru: bool, dtype: Any
+    launch: Launcher, h_prev: jax.Array, gates: int, dtype: Any, x: Any = None, **options: bool
 ) -> Request:
-    """For `[D, I, n*H]` and `[D, H, n*H]`, from `x [B, T, I]` and `h_prev [B, T, D, H]`."""
-    if not launch.on_hopper or launch.devices > 1 or h_prev.dtype.itemsize != 2:
-        return Request()
+    """For `[D, I, n*H]` and `[D, H, n*H]`, from `x [B, T, I]` and `h_prev [B, T, D, H]`.
+
+    `options` may say that the layer `has_extra` or `has_lengths`.
+    """
     rows, steps, directions, units = h_prev.shape
+    if not may_ask(launch, h_prev.dtype, rows * steps):
+        return Request()
     inputs = 0 if x is None else x.shape[2]
+    sizes = launch.instances, rows, directions, inputs, units, gates
     shapes = [(directions, size, gates * units) for size in (inputs, units)]
-    if units < _LEAST_UNITS or directions * (inputs + units) * gates * units > _MOST_WEIGHTS:
+    wanted = [Result(shape, dtype, True) if all(shape) else None for shape in shapes]
+    planned = extension.kernels().rnn_gradients(*sizes, **options)
+    if not (results := results_for(launch, planned, rows, steps, wanted)):
         return Request()
-    sizes = launch.instances, directions, inputs, units, gates, gru
-    workspace = extension.kernels().rnn_gradient_workspace_bytes(*sizes)
-    if launch.instances * workspace > _MOST_WORKSPACE_BYTES or rows * steps > _MOST_POSITIONS:
-        return Request()
-    # For a short sequence the handler only compiles the kernels, so that a longer one need not.
-    is_long = rows * steps >= int(
-        dict(launch.overrides).get("rnn_least_positions", _LEAST_POSITIONS)
-    )
-    results = [Result(shape, dtype, True) if is_long and all(shape) else None for shape in shapes]
-    results.append(Result((workspace if is_long else 1,), jnp.uint8, True))
     return Request([x], results, {"float32_gradients": dtype == jnp.float32})
 
 
@@ -64,8 +77,15 @@ def request_for(layer: Layer, launch: Launcher, h_prev: jax.Array) -> Request:
     if layer.vector_inputs > operands["x"].shape[2]:  # a padded copy would cost more than that
         return Request()
     narrow = operands["w_ih"].dtype == operands["w_hh"].dtype == layer.dtype
-    dtype, gru = layer.dtype if narrow else jnp.float32, layer.config.cell == "gru"
-    return request(launch, layer.zero_padded_x(), h_prev, layer.gates, gru, dtype)
+    return request(
+        launch,
+        h_prev,
+        layer.gates,
+        layer.dtype if narrow else jnp.float32,
+        layer.zero_padded_x(),
+        has_extra=layer.config.cell == "gru",
+        has_lengths="lengths" in operands,
+    )
 
 
 def by_xla(

@@ -1,4 +1,4 @@
-"""A cell's scan as an op. One handler runs both passes, and XLA makes the matrices' gradients."""
+"""A cell's scan as an op. One handler runs both passes."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from jax_seqops._core.primitive import Results, Shapes
 from jax_seqops._rnn.barriers import own_buffers
 from jax_seqops._rnn.layer import workspace_for
 from jax_seqops._rnn.products import Products
-from jax_seqops._scan import chunks, emit, lanes, reference
+from jax_seqops._scan import chunks, emit, lanes, matrix_gradient, reference
 from jax_seqops._scan.cell import Cell, Sequence
 from jax_seqops._scan.passes import Passes
 from jax_seqops._scan.program import Pass
@@ -97,6 +97,9 @@ def _launch(
     workspace = Workspace(lambda rows: 0, least_bytes=0)
     if code.products or code.totals:
         workspace = workspace_for(max(cell.gates, 1), units, heads, cell.dtype, backward)
+    asked = matrix_gradient.Request()
+    if backward:
+        asked = matrix_gradient.request(config, launch, program, state.shape, _needs(cell, code))
     state, *stored = launch(
         "scan",
         [
@@ -104,11 +107,12 @@ def _launch(
             jnp.zeros((batch, config.steps, 0), cell.dtype),  # T may be symbolic
             Shared(jnp.concatenate(matrices, 2) if code.products else None),
             arrays.get("constants"),
-            *(TimeMajor(arrays[name]) for name in program.loads),
+            *(TimeMajor(arrays[name]) for name in (*program.loads, *asked.loads)),
         ],
         [
             Result(state.shape[1:], jnp.float32),
             *(TimeMajor(_result(config, c.sequence, state)) for c in program.stores.values()),
+            *asked.results,
         ],
         {
             "source": code.source,
@@ -116,11 +120,14 @@ def _launch(
             "reverse": config.reverse != backward,
             "exact": cell.exact,
             **_needs(cell, code),
+            **asked.attributes,
         },
         in_place={4 + load: 1 + store for load, store in _overwritten(config, program).items()},
         workspace=workspace,
     )
-    found = dict(zip(program.stores, stored, strict=True))
+    found = dict(zip(program.stores, stored, strict=False))
+    if asked.results and (d_matrix := stored[-2]) is not None:
+        found[f"d_{asked.matrix}"] = d_matrix
     return state, found | {name: found[twin] for name, twin in program.twins.items()}
 
 
@@ -176,6 +183,8 @@ def _backward(
         if name in ("x", "constants"):
             return state[:, :, :count] if name == "x" else state[:, :, count:]
         if (index := name.removeprefix("matrix")) != name:
+            if f"d_{name}" in stored:
+                return stored[f"d_{name}"]
             # These lie time-major, and the product does not mind which axis comes first.
             pair = (saved | stored)[f"operand{index}"], stored[f"d_product{index}"]
             flat = (jax.lax.collapse(array, 3).swapaxes(0, 1) for array in pair)

@@ -202,6 +202,31 @@ void fused_layers(Format format, Stream& stream) {
   }
 }
 
+static WeightGradients results_for(const GradientShape& shape, int positions, Format format,
+                                   Buffers& buffers) {
+  const int64_t bytes = gradient_workspace_bytes(shape, positions);
+  const auto result = [&](int rows) {
+    return buffers.elements(format, rows * shape.units * shape.gates);
+  };
+  return {false, result(shape.inputs), result(shape.units), buffers.zeros<char>(bytes), bytes};
+}
+
+// Without a backward pass, on time-major data. Each tile has two splits.
+static void queued_gradients(Format format, const Device& device) {
+  constexpr int kRows = 7, kSteps = 750, kUnits = 648, kGates = 4;
+  Buffers buffers;
+  Stream stream(device, nullptr);
+  const GradientShape shape{1, 1, 0, kUnits, kGates, false, true};
+  const GradientFactors factors{
+      .shape = shape,
+      .h_prev = buffers.elements(format, kRows * kSteps * kUnits),
+      .d_gates = buffers.elements(format, kRows * kSteps * kUnits * kGates),
+      .time_major = true};
+  launch_beside({nullptr, 0, [](const Progress&) {}},
+                {{kGates, kGates, format, true, 1, kRows, 1, kUnits}, kSteps}, factors,
+                results_for(shape, kRows * kSteps, format, buffers), stream);
+}
+
 void weight_gradients(Format format, Stream& stream) {
   if (!stream.device().architecture().has_wgmma() || element_bytes(format) != 2) return;
   // With one multiprocessor, a block goes round its ring.
@@ -219,13 +244,12 @@ void weight_gradients(Format format, Stream& stream) {
     const bool gru = p.biases > p.gates;
     if (!gru) p.extra_out = nullptr;
     if (steps > 5) p.lengths = nullptr;
-    const int64_t bytes = gradient_workspace_bytes({1, 1, units, units, p.gates, gru});
-    const auto result = [&] { return buffers.elements(format, units * units * p.gates); };
-    run_with_weight_gradients(layer.whole(), p,
-                              {units, buffers.elements(format, rows * steps * units), false,
-                               result(), result(), buffers.zeros<char>(bytes), bytes},
-                              {scope, 1}, limited);
+    const WeightGradients wanted =
+        results_for({1, 1, units, units, p.gates, gru}, rows * steps, format, buffers);
+    run_with_weight_gradients(layer.whole(), p, buffers.elements(format, rows * steps * units),
+                              units, wanted, {scope, 1}, limited);
   }
+  queued_gradients(format, small);
 }
 
 }  // namespace seqops::rnn

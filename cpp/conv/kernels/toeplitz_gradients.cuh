@@ -157,7 +157,7 @@ __global__ __launch_bounds__(2 * kThreads, 1) void toeplitz_gradients(
 
   const auto meet = [] { ptx::barrier_sync(3, 2 * kThreads); };
 
-  if (__shfl_sync(ptx::kAllLanes, threadIdx.x, 0) < kThreads) {
+  if (ptx::uniform(threadIdx.x) < kThreads) {
     ptx::setmaxnreg_dec<kSliderRegisters>();
     const Pass pass{.transposed = true, .weights = weights};
     const Slider<Math> slider(p, pass, share.instance, input_gradient ? first_channel : channels);

@@ -67,7 +67,8 @@ struct Problem : Shape {
   void* h_prev;  // [G, B, T, D, H]: the h that each step read, which forward saves
   void* y;       // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
 
-  // For the fused kernel going forward, in place of `gates_in`.
+  // For the fused kernel going forward, in place of `gates_in`. Backward, `x` is for w_ih's
+  // gradient.
   const void* x;              // [G, B, T, I], in whole vectors
   const void* input_weights;  // [G, D, I, n*H]
 

@@ -98,7 +98,7 @@ struct ThreadCoords {
   __device__ void follow_runs(uint32_t cell_thread) {
     constexpr uint32_t kPerRun = kPlan.run_bytes / Group::kSize / kPlan.units_per_thread;
     const uint32_t in_tile = cell_thread % kPlan.tile_threads;
-    tile = __shfl_sync(ptx::kAllLanes, cell_thread / kPlan.tile_threads, 0);
+    tile = ptx::uniform(cell_thread / kPlan.tile_threads);
     if (kPlan.tiles == 1) tile = 0;
     warp = in_tile / 32;
     taken = in_tile < kPlan.rows * kPlan.units / kPlan.units_per_thread;

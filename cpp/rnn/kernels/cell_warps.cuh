@@ -84,29 +84,21 @@ __device__ __forceinline__ void run_backward_cells(const Group& group,
 #pragma unroll 1
   for (int step = max(steps - kPrefetchSteps, 0); step < steps - 2; ++step) own.prefetch(p, step);
   auto out = backward_step(0, own.prepare(p, last));
-  // With the chunks' ends outside it, the inner loop is the same whether they are announced or not.
-  int round = 0;
-#pragma unroll 1
-  while (true) {
-#pragma unroll 1
-    for (const int end = chunk_end(p, round, steps); round < end; ++round) {
-      const int step = steps - 1 - round;
-      auto in = next;
-      if constexpr (kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
-      own.store(p, step, out);
-      if constexpr (kFetchesLate) in = own.fetch(p, max(step - 1, 0));
-      const auto ready = own.prepare(p, in);
-      if constexpr (!kFetchesLate && !kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
-      own.prefetch(p, max(step - kPrefetchSteps, 0));
-      float d_h[kUnits];
-      ptx::finish_before_barrier(ready.jacobian, p.steps >> 31);
-      receiver.receive(d_h, round);
-      own.absorb(d_h);
-      out = backward_step(round + 1, ready);
-    }
-    if (!p.progress.counters || round == steps) break;
-    announce_chunk(p, round);
-  }
+  each_step_in_chunks(p, steps, [&](int round) {
+    const int step = steps - 1 - round;
+    auto in = next;
+    if constexpr (kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
+    own.store(p, step, out);
+    if constexpr (kFetchesLate) in = own.fetch(p, max(step - 1, 0));
+    const auto ready = own.prepare(p, in);
+    if constexpr (!kFetchesLate && !kFetchesFirst) next = own.fetch(p, max(step - 2, 0));
+    own.prefetch(p, max(step - kPrefetchSteps, 0));
+    float d_h[kUnits];
+    ptx::finish_before_barrier(ready.jacobian, p.steps >> 31);
+    receiver.receive(d_h, round);
+    own.absorb(d_h);
+    out = backward_step(round + 1, ready);
+  });
   own.finish(p);
   own.store_bias_gradient(p);
 #pragma unroll 1

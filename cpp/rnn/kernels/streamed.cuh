@@ -228,7 +228,7 @@ template <class Pass>
 __global__ __launch_bounds__(kStreamedThreads, 1) void streamed_recurrence(
     const __grid_constant__ StreamedArguments arguments) {
   typename Pass::Gemm ring(arguments.plan);
-  const int filler = __shfl_sync(ptx::kAllLanes, threadIdx.x / 32, 0) - kTileThreads / 32;
+  const int filler = ptx::uniform(threadIdx.x / 32) - kTileThreads / 32;
   if (filler >= 0) {
     ptx::setmaxnreg_dec<kFillerRegisters>();
     if (filler < 2) ring.fill(arguments, filler == 0);

@@ -45,7 +45,8 @@ class CellWarp {
  public:
   __device__ CellWarp(const Group& group, const Coords& coords,
                       const PersistentArguments& arguments)
-      : steps_(arguments.arrays.steps),
+      : problem_(group.problem),
+        steps_(arguments.arrays.steps),
         own_(units_of(group, coords, arguments.arrays)),
         sender_(group, coords,
                 (Group::kBackward ? coords.unit * kSent : group.rank * kPlan.units + coords.unit) *
@@ -65,14 +66,13 @@ class CellWarp {
     } else {
       auto fetched = own_.fetch(1);
       begin(step);
-#pragma unroll 1
-      for (int index = 0; index < steps_; ++index) {
+      rnn::each_step_in_chunks(problem_, steps_, [&](int index) {
         take(step, index, [&] {
           const auto in = fetched;
           fetched = own_.fetch(index + 2);
           return in;
         });
-      }
+      });
     }
     own_.finish(step);
   }
@@ -189,6 +189,7 @@ class CellWarp {
     }
   }
 
+  const rnn::Problem& problem_;
   const int steps_;
   const Own own_;
   OperandSender sender_;

@@ -16,7 +16,9 @@ __global__ __launch_bounds__(rnn::block_threads(kArchitecture), 1) void persiste
   constexpr int kProducts = products_before<Cell>(Cell::kExchanges);
   rnn::Problem problem = arguments.layers.problem;
   problem.directions = Config::kDirections;
+  if (!Config::kAnnounces) problem.progress = {};
   const Group group(problem, arguments.layers);
+  if (Config::kAnnounces) ptx::launch_dependents();
   if constexpr (kProducts < Cell::kExchanges) Totals<Group>::set_up();
   rnn::take_roles<(kProducts > 0)>(
       group, [&] { return kProducts * arguments.arrays.steps; },

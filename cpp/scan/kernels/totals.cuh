@@ -117,7 +117,7 @@ class Totals {
   // In a grid, a row waits only for the warps that post to it, and may leave any other reader two
   // rounds behind, to poll for ever. So lanes that are left over read a row of their own warp's.
   __device__ static int row_to_read(const rnn::ThreadCoords<Group>& coords) {
-    const int first = __shfl_sync(ptx::kAllLanes, coords.row, 0);
+    const int first = ptx::uniform(coords.row);
     return coords.taken ? coords.row : first;
   }
 
