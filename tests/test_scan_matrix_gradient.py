@@ -82,5 +82,7 @@ def test_each_instance_has_its_own_gradient(hopper):
     ],
 )
 def test_where_the_kernel_is_used(card, dtype, units, expected):
-    kernels = kernel_lists.kernels_of(*kernel_lists.generated("leaky", 16, units, dtype), card=card)
+    kernels = kernel_lists.kernels_of(
+        *kernel_lists.generated("policy_gru", 256, units, dtype), card=card
+    )
     assert any("multiply_gradients" in str(kernel) for kernel in kernels) == expected

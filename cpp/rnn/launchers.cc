@@ -148,7 +148,7 @@ void pack_weights_for(const Problem& p, const Plan& plan, Stream& stream) {
   const char* header = compact ? "rnn/kernels/compact_gemm.cuh" : "rnn/kernels/pack_weights.cuh";
   const char* name = compact ? "rnn::pack_compact_weights" : "rnn::pack_weights";
   stream.launch({header, instantiation(name, math_of(p), p.gates)},
-                {ceil_div(vectors, kPackingThreads), kPackingThreads},
+                {ceil_div(compact ? vectors : vectors / 2, kPackingThreads), kPackingThreads},
                 PackingArguments{p, plan, vectors});
 }
 

@@ -42,9 +42,11 @@ void multiply_and_sum(const Problem& p, const GradientFactors& factors,
                                   partial_sums});
   const SummingArguments summing{shape, schedule.copies(), partial_sums, wanted.d_w_ih,
                                  wanted.d_w_hh};
-  stream.launch({"rnn/kernels/sum_gradients.cuh",
-                 instantiation("rnn::sum_gradients", wanted.in_float32 ? "float" : element)},
-                {int64_t(shape.layers()) * summing.layer_blocks(), kSummingThreads}, summing);
+  const int thread_rows = plan.tiles >= 16 ? 4 : 1;  // many tiles leave room for only a few splits
+  const char* result = wanted.in_float32 ? "float" : element;
+  stream.launch(
+      {"rnn/kernels/sum_gradients.cuh", instantiation("rnn::sum_gradients", result, thread_rows)},
+      {int64_t(shape.layers()) * summing.layer_blocks(thread_rows), kSummingThreads}, summing);
 }
 
 void launch_both(const BackwardPass& pass, const Problem& p, const GradientFactors& factors,

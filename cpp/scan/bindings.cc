@@ -25,7 +25,7 @@ bool fits(const std::string& card, int units, int element_bytes, bool backward, 
 // For a matrix of `own_gates` gates, on an H100.
 rnn::PlannedGradients gradients(int instances, int rows, int heads, int units, int own_gates,
                                 int gates, int products, int totals, int loads, int registers) {
-  const rnn::GradientShape shape{instances, heads, 0, units, own_gates};
+  const rnn::GradientShape shape{instances, heads, 0, units, own_gates, false, true};
   const rnn::Shape layers{gates, gates, Format::kBfloat16, true, instances, rows, heads, units};
   const Device device = card_named("h100");
   const auto pass =

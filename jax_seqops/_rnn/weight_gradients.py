@@ -29,10 +29,10 @@ class Request:
     attributes: Attributes = dataclasses.field(default_factory=dict)
 
 
-def may_ask(launch: Launcher, dtype: Any, positions: int) -> bool:
-    """Whether the kernel can take that many rows times steps."""
+def may_ask(launch: Launcher, dtype: Any, positions: int, units: int) -> bool:
+    """Whether the kernel can take that many rows times steps. TMA needs rows of whole vectors."""
     is_able = launch.on_hopper and launch.devices == 1 and dtype.itemsize == 2
-    return is_able and 0 < positions <= _MOST_POSITIONS
+    return is_able and units % 8 == 0 and 0 < positions <= _MOST_POSITIONS
 
 
 def results_for(
@@ -57,7 +57,7 @@ def request(
     `options` may say that the layer `has_extra` or `has_lengths`.
     """
     rows, steps, directions, units = h_prev.shape
-    if not may_ask(launch, h_prev.dtype, rows * steps):
+    if not may_ask(launch, h_prev.dtype, rows * steps, units):
         return Request()
     inputs = 0 if x is None else x.shape[2]
     sizes = launch.instances, rows, directions, inputs, units, gates

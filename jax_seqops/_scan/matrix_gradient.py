@@ -27,10 +27,8 @@ def request(
     """For the largest matrix that is trained. `shape` is the state's: `[B, heads, ..., H]`."""
     cell, (rows, heads, *_, units) = config.passes.cell, shape
     gates = {i: p.lanes for i, p in enumerate(cell.products) if f"matrix{i}" in config.wrt}
-    # TMA needs rows of whole vectors.
-    if not gates or not needs["products"] or units % 8:
-        return Request()
-    if not weight_gradients.may_ask(launch, cell.dtype, rows * config.steps):
+    is_able = weight_gradients.may_ask(launch, cell.dtype, rows * config.steps, units)
+    if not (is_able and gates and needs["products"]):
         return Request()
     index, kernels = max(gates, key=gates.__getitem__), extension.kernels()
     factors = [program.twins.get(n, n) for n in (f"operand{index}", f"d_product{index}")]

@@ -26,16 +26,17 @@ constexpr int sums_per_read(int units_per_thread, int gates) {
   return access_bytes(4 * units_per_thread * gates) / 4;
 }
 
-// Writes [layer][block][warp][slot][stack][2][lane], 16 bytes each, as mma.sync's A operand.
+// Writes [layer][block][warp][slot][stack][2][lane], 16 bytes each, as mma.sync's A operand. A
+// thread writes both of a lane's halves, as they share most of their index arithmetic.
 template <class Math, int kGates>
 __global__ void pack_weights(const __grid_constant__ PackingArguments arguments) {
   using Element = typename Math::Element;
   const Problem& p = arguments.problem;
   const KernelPlan& plan = arguments.plan;
   const int64_t index = int64_t(blockIdx.x) * kPackingThreads + threadIdx.x;
-  if (index >= arguments.vectors) return;
-  Digits digits{uint32_t(index / 64)};
-  const int lane = index % 32, half = index / 32 % 2, piece = digits.take(plan.stack);
+  if (2 * index >= arguments.vectors) return;
+  Digits digits{uint32_t(index / 32)};
+  const int lane = index % 32, piece = digits.take(plan.stack);
   const int chunk = digits.take(plan.chunks), pass = digits.take(plan.passes);
   const int split = digits.take(plan.splits);
   const int columns = plan.gemm_warps / plan.splits, column = digits.take(columns);
@@ -48,7 +49,7 @@ __global__ void pack_weights(const __grid_constant__ PackingArguments arguments)
   const Element* weights =
       static_cast<const Element*>(p.weights) + int64_t(layer) * p.units * width;
   constexpr int kPerWord = 4 / sizeof(Element);
-  float values[4 * kPerWord];
+  float values[2][4 * kPerWord];
 #pragma unroll
   for (int upper = 0; upper < 2; ++upper) {
     const int m =
@@ -56,17 +57,20 @@ __global__ void pack_weights(const __grid_constant__ PackingArguments arguments)
     const int own_sum = m / vector % threads * plan.units_per_thread * kGates +
                         m / vector / threads * vector + m % vector;
 #pragma unroll
-    for (int i = 0; i < 2 * kPerWord; ++i) {
-      const int k = ((split * plan.chunks + chunk) * 16 + lane % 4 * 4 + 2 * half) * kPerWord + i;
+    for (int i = 0; i < 4 * kPerWord; ++i) {
+      const int k = ((split * plan.chunks + chunk) * 16 + lane % 4 * 4) * kPerWord + i;
       const int own = p.backward ? k : own_sum, source = p.backward ? m : k;
       const int own_unit = own / kGates, gate = own % kGates, unit = rank * plan.units + own_unit;
       const bool real = m < plan.m && own_unit < plan.units && unit < p.units && source < p.units;
       // Always loading keeps all the loads in flight at once.
       const float weight = float(weights[real ? source * width + gate * p.units + unit : 0]);
-      values[(i / kPerWord * 2 + upper) * kPerWord + i % kPerWord] = real ? weight : 0.f;
+      const int word = i / kPerWord;
+      values[word / 2][(word % 2 * 2 + upper) * kPerWord + i % kPerWord] = real ? weight : 0.f;
     }
   }
-  as_operand<Math>(values).store(p.workspace + index * 16);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    as_operand<Math>(values[half]).store(p.workspace + (index / 32 * 64 + half * 32 + lane) * 16);
 }
 
 }  // namespace seqops::rnn

@@ -6,6 +6,8 @@
 
 namespace seqops::rnn {
 
+constexpr int kWritingRounds = 8;  // about as long as a job's sums take to reach L2
+
 __device__ inline void store_sums(float* to, float4 sums) { *reinterpret_cast<float4*>(to) = sums; }
 
 // For a small layer. The early splits come first, as the first blocks get the idle multiprocessors.
@@ -18,7 +20,7 @@ __global__ __launch_bounds__(gradient_threads(kLeft), 1) void multiply_gradients
   if (job.split >= arguments.schedule.early_splits) block.await_whole_pass();
   if (block.is_loader()) return block.load(job);
   typename Block::Sums sums = {};
-  block.multiply(job, sums);
+  block.multiply(job, sums, [](int) {});
   block.store(job, sums, job.split, store_sums);
 }
 
@@ -40,20 +42,27 @@ __global__ __launch_bounds__(gradient_threads(kLeft), 1) void multiply_queued_gr
       block.load({arguments, number});
     }
   }
+  // Raising a counter waits for the job's writes, so that is put off until they have arrived.
+  uint32_t* finished_warps = nullptr;  // of the last job's tile
+  const auto report_last_job = [&] {
+    if (finished_warps) ptx::raise_counter_as_warp(finished_warps);
+  };
 #pragma unroll 1
   for (uint32_t number; (number = block.receive_number()) < jobs;) {
     const typename Block::Job job(arguments, number);
     typename Block::Sums sums = {};
-    block.multiply(job, sums);
-    uint32_t* finished_warps = arguments.queue + 1 + job.tile;
+    block.multiply(job, sums, [&](int round) {
+      if (round == min(kWritingRounds, job.rounds - 1)) report_last_job();
+    });
+    finished_warps = arguments.queue + 1 + job.tile;
     if (job.split == 0) {
       block.store(job, sums, 0, store_sums);
     } else {
       ptx::await_counter(finished_warps, job.split * Block::kGemmWarps);
       block.store(job, sums, 0, ptx::add_to_global);
     }
-    ptx::raise_counter_as_warp(finished_warps);
   }
+  report_last_job();
 }
 
 }  // namespace seqops::rnn

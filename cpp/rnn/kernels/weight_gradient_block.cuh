@@ -80,8 +80,9 @@ class GradientBlock {
     }
   }
 
-  // Adds the job's products to `sums`.
-  __device__ __forceinline__ void multiply(const Job& job, Sums& sums) {
+  // Adds the job's products to `sums`, and calls `meanwhile(round)` during each round's.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply(const Job& job, Sums& sums, Meanwhile meanwhile) {
     ptx::compute_now(sums);
 #pragma unroll 1
     for (int round = 0; round < job.rounds; ++round, ++turn_) {
@@ -93,6 +94,7 @@ class GradientBlock {
       for (int k = 0; k < kSquarePanelBytes; k += 16 * kLineBytes)
         ptx::wgmma<Element, 1, 1>(sums, ptx::moved(left, k), ptx::moved(right, k));
       ptx::wgmma_commit_group();
+      meanwhile(round);
       // The stage before is freed while this one is multiplied.
       ptx::wgmma_wait_group<1>();
       if (round > 0) ptx::mbarrier_arrive_as_warp(freed_.barrier(turn_ - 1));
@@ -111,8 +113,8 @@ class GradientBlock {
     if (left >= shape.left_panels()) return;
     const int row = left * kPanelSide + warp_ % 4 * 16 + lane / 4;
     float* to = arguments_.partial_sums + copy * shape.split_floats() +
-                int64_t(job.layer) * shape.layer_floats() + row * width +
-                job.first_right * kPanelSide + lane % 4 * 4;
+                job.layer * shape.layer_floats() + row * width + job.first_right * kPanelSide +
+                lane % 4 * 4;
 #pragma unroll
     for (int i = 0; i < 8 * kRight; ++i) {
       const int lower = i % 2;  // the thread's other row

@@ -17,7 +17,7 @@ namespace seqops::rnn {
 // A panel of 16-bit elements is this many columns by as many pairs of a row and a step.
 constexpr int kPanelSide = 64, kSquarePanelBytes = kPanelSide * kLineBytes;
 constexpr int kMostLeftPanels = 3, kMostRightPanels = 4, kMostProducts = 9;  // of a block
-constexpr int kSummingThreads = 128, kSplitsAtOnce = 12;  // the loads that a thread has in flight
+constexpr int kSummingThreads = 128;
 
 struct GradientShape {
   int instances, directions, inputs, units, gates;
@@ -31,8 +31,8 @@ struct GradientShape {
   constexpr int left_panels() const { return input_panels() + unit_panels(); }
   constexpr int right_panels() const { return gate_panels() + has_extra * unit_panels(); }
   constexpr int width() const { return right_panels() * kPanelSide; }
-  constexpr int layer_floats() const { return left_panels() * kPanelSide * width(); }
-  constexpr int64_t split_floats() const { return int64_t(layers()) * layer_floats(); }
+  constexpr int64_t layer_floats() const { return int64_t(left_panels()) * kPanelSide * width(); }
+  constexpr int64_t split_floats() const { return layers() * layer_floats(); }
 };
 
 // A job's panels of each factor. A block has a warpgroup for each left one.
@@ -91,9 +91,11 @@ struct SummingArguments {
   const float* partial_sums;
   void *d_w_ih, *d_w_hh;  // [G, D, I or H, n*H]
 
-  // So many neighbouring threads share the splits of four sums.
-  constexpr int ways() const { return splits <= 3 * kSplitsAtOnce ? 1 : 4; }
-  constexpr int layer_blocks() const { return shape.layer_floats() / 4 * ways() / kSummingThreads; }
+  // So many neighbouring threads share the splits of four columns.
+  constexpr int ways() const { return splits <= 36 ? 1 : 4; }
+  constexpr int layer_blocks(int thread_rows) const {
+    return shape.layer_floats() / (4 * thread_rows) * ways() / kSummingThreads;
+  }
 };
 
 }  // namespace seqops::rnn

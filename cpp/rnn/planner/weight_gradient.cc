@@ -7,11 +7,6 @@
 namespace seqops::rnn {
 namespace {
 
-int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
-
 constexpr int kMostMultiprocessors = 132, kLeastChunks = 3, kMostChunks = 16;
 static_assert(kMostChunks * sizeof(uint32_t) <= GradientPlan::kQueueStart);
 // In cycles: a round's wgmmas for one pair of panels, a panel's way from L2, the partial sums of
@@ -21,10 +16,9 @@ constexpr float kProductCycles = 150, kPanelCycles = 245, kSumsCycles = 800, kCh
 // would wait for them.
 constexpr float kCaution = 0.95f;
 // With more pairs of panels than this, a layer's tiles outnumber the idle multiprocessors.
-#define kMostPairs knob("Q", 400)
+constexpr int kMostPairs = 400;
 // Of a split. Fewer would not repay its partial sums. A queue's longer splits would end unevenly.
-#define kLeastRounds knob("L", 6)
-#define kQueuedRounds knob("R", 40)
+constexpr int kLeastRounds = 6, kQueuedRounds = 40;
 
 float round_cycles(GradientTile tile) {
   return std::max(kProductCycles * tile.left * tile.right, kPanelCycles * (tile.left + tile.right));
@@ -61,7 +55,7 @@ GradientSchedule with_panels(const GradientExtent& extent, int most_steps) {
 }
 
 GradientSchedule in_chunks(const GradientExtent& extent, int wanted_chunks) {
-  const int chunks = std::clamp(wanted_chunks, kLeastChunks, knob("C", kMostChunks));
+  const int chunks = std::clamp(wanted_chunks, kLeastChunks, kMostChunks);
   GradientSchedule found = with_panels(extent, extent.steps / chunks);
   found.chunk_steps = round_up(ceil_div(extent.steps, chunks), found.panel_steps);
   return found;
@@ -123,7 +117,6 @@ GradientPlan plan_alone(const GradientShape& shape, int multiprocessors) {
       if (planned_cycles(shape, tile) < planned_cycles(shape, best)) best = tile;
     }
   }
-  if (int t = knob("T", 0)) best = {t / 10, t % 10};
   return {best, best.count(shape), std::min(multiprocessors, kMostMultiprocessors),
           needs_queue(shape)};
 }
@@ -148,13 +141,18 @@ int64_t gradient_workspace_bytes(const GradientShape& shape, int positions) {
 
 int64_t least_positions(const PlannedGradients& planned) {
   const auto& [shape, plan, rows, step_cycles] = planned;
-  // A small layer gains by reading the gates' gradients once. Fewer units fill too little of a
-  // panel.
-  if (shape.units < 32) return 0;
-  if (!plan.queued) return 3 << 12;
-  // A large one gains only what it hides, as our GEMM is a little slower than cuBLAS's.
-  constexpr float kSlower = 0.15f, kFixedCycles = 50000;
+  if (shape.units < 32) return 0;  // too little of a panel would be filled
   const float work = work_cycles(plan) / kPanelSide;
+  if (!plan.queued) {
+    // XLA has nothing to reorder for a generated cell, so only a good share of hidden time pays.
+    const bool hides = plan.early_blocks > 0 && work * rows / plan.blocks > 0.04f * step_cycles;
+    if (shape.by_gate && !hides) return 0;
+    // A built-in one also gains by reading the gates' gradients once. A GRU gains soonest, as XLA
+    // needs a third product for it.
+    return shape.has_extra ? 512 : 12288;
+  }
+  // A large layer gains only what it hides, as our GEMM is slower than cuBLAS's.
+  constexpr float kSlower = 0.15f, kFixedCycles = 50000;
   const float hidden = std::min(plan.early_blocks * step_cycles / rows, work);
   const float gain = (hidden - kSlower * work) / plan.blocks;
   return gain > 0 ? std::min(kFixedCycles / gain, 1e12f) : 0;
