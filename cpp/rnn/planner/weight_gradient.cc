@@ -152,7 +152,7 @@ int64_t least_positions(const PlannedGradients& planned) {
     return shape.has_extra ? 512 : 12288;
   }
   // A large layer gains only what it hides, as our GEMM is slower than cuBLAS's.
-  constexpr float kSlower = 0.15f, kFixedCycles = 50000;
+  constexpr float kSlower = 0.25f, kFixedCycles = 50000;
   const float hidden = std::min(plan.early_blocks * step_cycles / rows, work);
   const float gain = (hidden - kSlower * work) / plan.blocks;
   return gain > 0 ? std::min(kFixedCycles / gain, 1e12f) : 0;
