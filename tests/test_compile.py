@@ -37,6 +37,7 @@ def every_kind(card):
         recurrent("relu", 3000, 3, **HIGHEST),
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
+        recurrent("lstm", 16, 640, inputs=640),
         recurrent("lstm", 16, 1024),
         recurrent("gru", 256, 128),
         recurrent("gru", 256, 64, layers=2),
