@@ -94,6 +94,7 @@ def schedule(scope, cell, batch, steps, inputs, hidden, options):
 def test_those_cases_overlap(case):
     found = schedule(*case)
     assert found["overlaps"] and found["queued"] == (case in OVERLAPPED[-2:])
+    assert found["queued"] or found["early_rounds"] > 0
     assert found["splits"] > 2
 
 

@@ -97,9 +97,9 @@ def _launch(
     workspace = Workspace(lambda rows: 0, least_bytes=0)
     if code.products or code.totals:
         workspace = workspace_for(max(cell.gates, 1), units, heads, cell.dtype, backward)
-    asked = matrix_gradient.Request()
+    needs, asked = _needs(cell, code), matrix_gradient.Request()
     if backward:
-        asked = matrix_gradient.request(config, launch, program, state.shape, _needs(cell, code))
+        asked = matrix_gradient.request(config, launch, program, state.shape, needs)
     state, *stored = launch(
         "scan",
         [
@@ -119,14 +119,17 @@ def _launch(
             "backward": backward,
             "reverse": config.reverse != backward,
             "exact": cell.exact,
-            **_needs(cell, code),
+            **needs,
             **asked.attributes,
         },
         in_place={4 + load: 1 + store for load, store in _overwritten(config, program).items()},
         workspace=workspace,
     )
-    found = dict(zip(program.stores, stored, strict=False))
-    if asked.results and (d_matrix := stored[-2]) is not None:
+    d_matrix = None
+    if asked.results:
+        *stored, _, d_matrix, _ = stored
+    found = dict(zip(program.stores, stored, strict=True))
+    if d_matrix is not None:
         found[f"d_{asked.matrix}"] = d_matrix
     return state, found | {name: found[twin] for name, twin in program.twins.items()}
 
