@@ -40,6 +40,9 @@ DENSE = {
     "short and strided": (21, 8, 16, 5, {"stride": 2}),
     "one input": (700, 1, 72, 10, {"stride": 5}),
     "many inputs": (141, 192, 7, 5, {"padding": (2, 2)}),
+    "whole vectors": (1048, 12, 22, 15, {"padding": (13, 1)}),
+    "whole vectors, strided": (608, 16, 64, 41, {"groups": 4, "stride": 4, "padding": (21, 19)}),
+    "one vector": (8, 64, 64, 3, {"padding": (1, 1)}),
 }
 
 

@@ -23,7 +23,7 @@ struct Span {
   constexpr int pitch() const { return (granules() | 1) * kVectorBytes; }
   constexpr int phase_bytes() const { return ceil_div(lines, stride) * pitch(); }
   constexpr int group_bytes() const { return stride * phase_bytes(); }
-  constexpr int vectors_per_channel() const { return ceil_div(lines + 7, 8); }
+  constexpr int vectors_per_channel() const { return ceil_div(lines + 7, 8) | 1; }
   constexpr int bytes() const {
     return groups *
            std::max(group_bytes(), is_staged * channels * vectors_per_channel() * kVectorBytes);

@@ -1,7 +1,8 @@
 // Copies a span of positions from a side that is channels first, into the layout of span.cuh.
 //
 // cp.async cannot transpose, so it brings the channels as they lie into a second buffer. From there
-// a lane gathers a granule of one line, and its neighbours the next lines.
+// ldmatrix transposes them, if all channels lie alike within their vectors. Otherwise a lane
+// gathers a granule of one line, and its neighbours the next lines.
 #pragma once
 
 #include "conv/kernels/span.cuh"
@@ -49,17 +50,42 @@ class TransposingCopier {
 #pragma unroll 1
     for (uint32_t index = warp & sharing - 1; index < granules; index += sharing) {
       const int group = index / span_.granules(), first = index % span_.granules() * kGranule;
-      transpose(to + group * span_.group_bytes() + 2 * first, group, first,
-                (warp >> shift) * 32 + threadIdx.x % 32, kNarrowThreads >> shift);
+      const uint32_t granule = to + group * span_.group_bytes() + 2 * first;
+      const int line = (warp >> shift) * 32, step = kNarrowThreads >> shift;
+      if (side_.steps % 8 == 0) {
+        transpose(granule, group, first, line, step);
+      } else {
+        gather(granule, group, first, line + threadIdx.x % 32, step);
+      }
     }
   }
 
  private:
   __device__ int skew_of(uint32_t channel) const { return (skew_ + channel * side_.steps) % 8; }
 
+  // A whole warp takes 32 staged positions of one granule at a time, every `step` from `first` on.
+  __device__ void transpose(uint32_t to, int group, int first_channel, int first, int step) const {
+    const int lane = threadIdx.x % 32, skew = skew_ % 8, vectors = span_.vectors_per_channel();
+    const int channel = group * span_.channels + min(first_channel + lane % 8, span_.channels - 1);
+    const bool real =
+        span_.channels % kGranule == 0 || first_channel + lane % 4 * 2 < span_.channels;
+#pragma unroll 2
+    for (int at = first; at < lines_ + skew; at += step) {
+      const int vector = channel * vectors + min(at / 8 + lane / 8, vectors - 1);
+      const uint4 pairs = ptx::ldmatrix_trans(staged_ + vector * kVectorBytes);
+      const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t line = at + 8 * i + lane / 4 - skew;
+        if (line < lines_)
+          ptx::store_shared(to + span_.offset(line) + lane % 4 * 4, real ? words[i] : 0);
+      }
+    }
+  }
+
   // Every so many lines of one granule. What lies before the row, or beyond the channels, is zero.
-  __device__ void transpose(uint32_t to, int group, int first_channel, int first_line,
-                            int step) const {
+  __device__ void gather(uint32_t to, int group, int first_channel, int first_line,
+                         int step) const {
     uint32_t from[kGranule];
 #pragma unroll
     for (int c = 0, channel = first_channel; c < kGranule; ++c, ++channel) {
