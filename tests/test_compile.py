@@ -38,6 +38,7 @@ def every_kind(card):
         recurrent("lstm", 16, 64, jnp.float32, cell_clip=2.0),
         recurrent("gru", 16, 256, jnp.float16, resets=np.zeros((16, 2), bool)),
         recurrent("lstm", 16, 640, inputs=640),
+        recurrent("lstm", 16, 256, inputs=256),
         recurrent("lstm", 16, 1024),
         recurrent("gru", 256, 128),
         recurrent("gru", 256, 64, layers=2),
@@ -133,6 +134,7 @@ def test_every_kind_of_kernel_compiles(card, major):
 
 LAYERS = {
     "lstm": functools.partial(recurrent, "lstm", 16, 256),
+    "overlapped input": functools.partial(recurrent, "lstm", 16, 256, inputs=256),
     "fused": lambda steps: recurrent("lstm", 1500, 64, steps=min(steps, 40)),
     "pair": functools.partial(recurrent, "lstm", 4, 16, layers=2),
     "large gru": functools.partial(recurrent, "gru", 8, 800),

@@ -38,15 +38,20 @@ COMPACT = [
     ("highest", "lstm", 301, 5, 24),
     ("float16", "rnn", 5, 13, 168),
 ]
-# The wide kernel's ways to divide a step: format, cell, B, H, turns, GEMM warpgroups and splits.
+# The wide kernel's ways to divide a step: format, cell, B, H, and then these.
+WIDE_CHOICES = ("tiles", "stack", "splits", "operand_sharers", "weight_sharers")
 WIDE = [
-    ("bfloat16", "lstm", 5, 200, 1, 1, 1),
-    ("float16", "gru", 70, 504, 1, 1, 8),
-    ("bfloat16", "rnn", 301, 520, 2, 1, 2),
-    ("float32", "lstm", 130, 328, 1, 2, 4),
-    ("float16", "lstm", 901, 264, 2, 2, 1),
-    ("bfloat16", "gru", 1101, 136, 6, 1, 2),
-    ("float32", "gru", 150, 1800, 2, 1, 2),
+    ("bfloat16", "lstm", 5, 200, 1, 1, 1, 1, 1),
+    ("float16", "gru", 70, 504, 1, 1, 8, 1, 1),
+    ("bfloat16", "rnn", 301, 520, 2, 1, 2, 1, 1),
+    ("float32", "lstm", 130, 328, 1, 2, 4, 1, 1),
+    ("float16", "lstm", 901, 264, 2, 2, 1, 1, 1),
+    ("bfloat16", "gru", 1101, 136, 6, 1, 2, 1, 1),
+    ("float32", "gru", 150, 1800, 2, 1, 2, 1, 1),
+    ("float16", "lstm", 37, 328, 1, 1, 2, 4, 1),
+    ("float16", "gru", 501, 1000, 2, 2, 1, 2, 1),
+    ("float16", "lstm", 301, 1096, 2, 1, 1, 1, 2),
+    ("float32", "gru", 250, 904, 1, 1, 2, 2, 2),
 ]
 
 
@@ -81,8 +86,8 @@ def test_the_wide_kernel(hopper, cell, format):
 @pytest.mark.parametrize("delays", [False, True])
 @pytest.mark.parametrize("case", WIDE, ids=str)
 def test_wide_variants(hopper, case, delays):
-    format, cell, batch, hidden, turns, groups, splits = case
-    fixed = {"rnn_tiles": turns, "rnn_stack": groups, "rnn_splits": splits}
+    format, cell, batch, hidden, *choices = case
+    fixed = {f"rnn_{name}": n for name, n in zip(WIDE_CHOICES, choices, strict=True)}
     with override(rnn_scope="wide", delays=delays, **fixed):
         _, infer = check_layer("cuda", format, cell, batch, 7, hidden)
         assert_equal(infer(), infer())
@@ -91,8 +96,8 @@ def test_wide_variants(hopper, case, delays):
 @pytest.mark.parametrize("backward", [False, True])
 def test_wide_variants_hold_or_stream_their_weights(backward):
     streams = set()
-    for format, cell, batch, hidden, turns, groups, splits in WIDE:
-        fixed = {"scope": "wide", "tiles": turns, "stack": groups, "splits": splits}
+    for format, cell, batch, hidden, *choices in WIDE:
+        fixed = {"scope": "wide", **dict(zip(WIDE_CHOICES, choices, strict=True))}
         found = plan("h100", hidden, batch, backward, cell, 2 * (format == "float32"), **fixed)
         streams.add(found["streamed_stages"] > 0)
     assert streams == {False, True}

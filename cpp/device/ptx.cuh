@@ -393,6 +393,15 @@ __device__ inline void mbarrier_arrive_at(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// The same under a predicate, which unlike a branch may stand between wgmmas.
+__device__ inline void mbarrier_arrive_at(uint32_t barrier, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(barrier),
+      "r"(uint32_t(wanted))
+      : "memory");
+}
+
 __device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

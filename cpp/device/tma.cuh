@@ -46,6 +46,17 @@ __device__ inline void copy_to_block(int rank, uint32_t at, int bytes, uint32_t 
       : "memory");
 }
 
+// From global memory to the same place in each of the cluster's blocks that has a bit in `ranks`.
+// Each one's `barrier` counts the bytes.
+__device__ inline void multicast(uint16_t ranks, uint32_t to, const char* from, int bytes,
+                                 uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(ranks)
+      : "memory");
+}
+
 // Something that happens once in each round, such as a buffer being filled. Eight mbarriers take
 // turns, so a waiter may be up to seven rounds behind. The rounds just before 0 count as done.
 struct Signal {

@@ -4,6 +4,7 @@
 
 #include "rnn/launchers.h"
 #include "rnn/planner/estimate.h"
+#include "rnn/planner/input_gemm.h"
 #include "rnn/planner/weight_gradient.h"
 
 namespace nb = nanobind;
@@ -21,16 +22,19 @@ nb::list workspace_pairs(int gates, int units, int directions, int element_bytes
 
 nb::dict describe_plan(const std::string& card, const std::string& cell, int format, bool backward,
                        int rows, int units, const std::string& scope, int tiles,
-                       int units_per_thread, int stack, int splits) {
+                       int units_per_thread, int stack, int splits, int operand_sharers,
+                       int weight_sharers) {
   const auto [gates, biases] = cell_named(cell, Format(format)).counts;
   const Shape shape{gates, biases, Format(format), backward, 1, rows, 1, units};
-  const Plan plan = choose_plan(shape, card_named(card), full_workspace_bytes(shape),
-                                {scope, tiles, units_per_thread, stack, splits});
+  const Plan plan =
+      choose_plan(shape, card_named(card), full_workspace_bytes(shape),
+                  {scope, tiles, units_per_thread, stack, splits, operand_sharers, weight_sharers});
   nb::dict described;
   described["scope"] = std::string(kScopeNames[int(plan.scope)]);
   if (const WidePlan& wide = plan.wide; plan.scope == Scope::kWide) {
     described["blocks"] = wide.column_tiles, described["units"] = wide.units;
     described["splits"] = wide.splits, described["streamed_stages"] = wide.streamed_stages();
+    described["cluster"] = wide.cluster();
     described["tiles"] = wide.turns, described["rows"] = wide.turn_rows();
     described["groups_per_layer"] = wide.row_groups, described["all_blocks"] = wide.blocks();
   } else {
@@ -56,7 +60,15 @@ int64_t fused_bytes(const std::string& cell, int element_bytes, bool saves, int 
   return fused_forward_bytes(shape, card_named("h100"), {scope});
 }
 
-// Also for an H100.
+// These are also for an H100.
+bool overlaps_inputs(const std::string& cell, int rows, int directions, int units, int inputs,
+                     int steps) {
+  const auto [gates, biases] = cell_named(cell, Format::kBfloat16).counts;
+  const Shape layers{gates, biases, Format::kBfloat16, false, 1, rows, directions, units};
+  const Device device = card_named("h100");
+  return overlap_pays(layers, inputs, steps, choose_plan(layers, device, INT64_MAX, {}), device);
+}
+
 PlannedGradients gradients(int instances, int rows, int directions, int inputs, int units,
                            int gates, bool has_extra, bool has_lengths, const std::string& scope) {
   const GradientShape shape{instances, directions, inputs, units, gates, has_extra};
@@ -88,6 +100,9 @@ void bind_planner(nb::module_& module) {
   module.def("rnn_padded_units", padded_units);
   module.def("rnn_workspace_terms", workspace_pairs);
   module.def("rnn_fused_workspace_bytes", fused_bytes);
+  module.def("rnn_overlaps_inputs", overlaps_inputs);
+  module.attr("rnn_least_overlapped_gates") = kTileColumns;
+  module.attr("rnn_counter_bytes") = kCounterBytes;
   nb::class_<PlannedGradients>(module, "PlannedGradients")
       .def("least_positions", least_positions)
       .def("workspace_bytes", gradient_bytes)
@@ -96,7 +111,7 @@ void bind_planner(nb::module_& module) {
              "units"_a, "gates"_a, "has_extra"_a = false, "has_lengths"_a = false, "scope"_a = "");
   module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
              "units"_a, "scope"_a = "", "tiles"_a = 0, "units_per_thread"_a = 0, "stack"_a = 0,
-             "splits"_a = 0);
+             "splits"_a = 0, "operand_sharers"_a = 0, "weight_sharers"_a = 0);
 }
 
 }  // namespace seqops::rnn

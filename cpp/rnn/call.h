@@ -11,8 +11,13 @@ inline Overrides overrides_for(const Call& call, bool backward) {
   // Few variants fit both passes of a layer, so a test can fix them for one pass alone.
   if (call.text_or_empty("rnn_pass") == (backward ? "forward" : "backward")) return {};
   const auto fixed = [&](const char* name) { return int(call.integer_or(name, 0)); };
-  return {std::string(call.text_or_empty("rnn_scope")), fixed("rnn_tiles"),
-          fixed("rnn_units_per_thread"), fixed("rnn_stack"), fixed("rnn_splits")};
+  return {std::string(call.text_or_empty("rnn_scope")),
+          fixed("rnn_tiles"),
+          fixed("rnn_units_per_thread"),
+          fixed("rnn_stack"),
+          fixed("rnn_splits"),
+          fixed("rnn_operand_sharers"),
+          fixed("rnn_weight_sharers")};
 }
 
 // Three results from `first` on: w_ih's gradient, w_hh's, and a workspace for them.

@@ -3,7 +3,7 @@
 
 #include "host/handler.h"
 #include "rnn/call.h"
-#include "rnn/launchers.h"
+#include "rnn/input_gemm.h"
 
 namespace seqops::rnn {
 namespace {
@@ -30,7 +30,8 @@ Cell complete(Problem& p, const Call& call, const Buffer<AnyFloat>& y,
   return cell;
 }
 
-// With `w_ih`, `inputs` is x itself, for the fused kernel.
+// With `w_ih`, `inputs` is x itself. That is for the fused kernel, unless the attribute
+// `overlapped_inputs` gives x's width. Then our GEMM writes to `gates`, even in inference.
 template <bool kPair>
 void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<float> bias,
              In<int32_t> lengths, In<uint8_t> resets, In<float> h0, In<float> c0,
@@ -40,15 +41,22 @@ void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<flo
   Problem p{};
   p.weights = weights.data(), p.bias = bias.data(), p.lengths = lengths.data(),
   p.resets = resets.data();
-  (w_ih ? p.x : p.gates_in) = inputs.data(), p.h_in = h0.data(), p.c_in = c0.data();
-  p.h_out = h.data(), p.c_out = c.data();
+  p.h_in = h0.data(), p.c_in = c0.data(), p.h_out = h.data(), p.c_out = c.data();
   p.gates_out = gates.data(), p.h_prev = h_prev.data(), p.extra_out = extra.data();
-  if (w_ih) {
-    p.input_weights = w_ih->data(), p.inputs = inputs.size(2);
+  InputFactors factors{.inputs = int(call.integer_or("overlapped_inputs", 0))};
+  if (!w_ih) {
+    p.gates_in = inputs.data();
+  } else if (factors.inputs) {
+    factors.x = inputs.data(), factors.w_ih = w_ih->data(),
+    p.gates_in = factors.gates = gates.data();
+    if (!p.h_prev) p.gates_out = nullptr;
+  } else {
+    p.x = inputs.data(), p.input_weights = w_ih->data(), p.inputs = inputs.size(2);
     p.may_fuse = true, p.saves = p.gates_out != nullptr;
   }
   const Cell cell = complete(p, call, y, workspace, kPair);
-  run_layers(cell, p, overrides_for(call, false), call.stream);
+  if (!factors.inputs) return run_layers(cell, p, overrides_for(call, false), call.stream);
+  run_with_input_gemm(cell, p, factors, overrides_for(call, false), call.stream);
 }
 
 // A pair has no gradient for `extra`, and gives that of its gates' input side in that place.

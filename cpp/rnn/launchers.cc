@@ -42,20 +42,6 @@ void run_wide(const Cell& cell, const Problem& p, const Plan& plan, Stream& stre
   });
 }
 
-void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
-  require_aligned_units(p, plan.units_per_thread, stream);
-  const bool compact = plan.scope == Scope::kCompact;
-  const std::string direction = compact ? constants({{"bool kReverse", p.reverse}}) : "";
-  const Kernel kernel{
-      compact ? "rnn/kernels/compact.cuh" : "rnn/kernels/persistent.cuh",
-      compact ? "rnn::compact_recurrence<Config>" : "rnn::persistent_recurrence<Config>",
-      config_for(cell.type, p, plan, options_of(p) + direction)};
-  pack_weights_for(p, plan, stream);
-  in_waves(p, plan, stream, [&](const Grid& grid, const PersistentArguments& arguments) {
-    stream.launch(kernel, grid, arguments);
-  });
-}
-
 void run_fused(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {
   const FusedPlan& fused = plan.fused;
   require_aligned_units(p, fused.units_per_thread(), stream);
@@ -147,8 +133,9 @@ void pack_weights_for(const Problem& p, const Plan& plan, Stream& stream) {
   const bool compact = plan.scope == Scope::kCompact;
   const char* header = compact ? "rnn/kernels/compact_gemm.cuh" : "rnn/kernels/pack_weights.cuh";
   const char* name = compact ? "rnn::pack_compact_weights" : "rnn::pack_weights";
+  const int64_t threads = vectors / (compact ? 1 : kPackedVectors);
   stream.launch({header, instantiation(name, math_of(p), p.gates)},
-                {ceil_div(compact ? vectors : vectors / 2, kPackingThreads), kPackingThreads},
+                {ceil_div(threads, kPackingThreads), kPackingThreads},
                 PackingArguments{p, plan, vectors});
 }
 
@@ -187,6 +174,22 @@ Cell pair_of(const Cell& cell, Format format) {
   const std::string type =
       gates < biases ? instantiation("rnn::GruOfFourGates", format == Format::kFloat32) : cell.type;
   return {instantiation("rnn::Pair", type, gates), {biases, biases}};
+}
+
+void run_persistent(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream,
+                    const std::function<void(Grid&)>& before) {
+  require_aligned_units(p, plan.units_per_thread, stream);
+  const bool compact = plan.scope == Scope::kCompact;
+  const std::string direction = compact ? constants({{"bool kReverse", p.reverse}}) : "";
+  const Kernel kernel{
+      compact ? "rnn/kernels/compact.cuh" : "rnn/kernels/persistent.cuh",
+      compact ? "rnn::compact_recurrence<Config>" : "rnn::persistent_recurrence<Config>",
+      config_for(cell.type, p, plan, options_of(p) + direction)};
+  pack_weights_for(p, plan, stream);
+  in_waves(p, plan, stream, [&](Grid grid, const PersistentArguments& arguments) {
+    if (before) before(grid);
+    stream.launch(kernel, grid, arguments);
+  });
 }
 
 void run_plan(const Cell& cell, const Problem& p, const Plan& plan, Stream& stream) {

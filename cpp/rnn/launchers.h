@@ -1,6 +1,8 @@
 // Launches the recurrent kernels.
 #pragma once
 
+#include <functional>
+
 #include "host/stream.h"
 #include "rnn/planner/plan.h"
 
@@ -25,6 +27,11 @@ void run_layers(const Cell& cell, const Problem& problem, const Overrides& overr
 const Plan* only_plan(const Problem& problem, const Device& device, const Overrides& overrides);
 
 void run_plan(const Cell& cell, const Problem& problem, const Plan& plan, Stream& stream);
+
+// For a persistent or compact plan. `before` may launch other kernels just ahead of each wave, and
+// change its grid.
+void run_persistent(const Cell& cell, const Problem& problem, const Plan& plan, Stream& stream,
+                    const std::function<void(Grid&)>& before = {});
 
 // The parts of a launch, which generated cells use too.
 
@@ -71,7 +78,7 @@ void in_wide_waves(const Problem& p, const Plan& plan, Stream& stream, Launch la
     const int layers = std::min(plan.groups_at_once, p.layers() - first);
     // The counters start at zero, and so does the padding of K.
     stream.fill(p.workspace, 0, layers * (wide.counters_bytes() + pads_k * 2 * wide.copy_bytes()));
-    launch(Grid{layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.splits},
+    launch(Grid{layers * wide.blocks(), wide.threads(), plan.shared_bytes, true, wide.cluster()},
            WideArguments{p, first, layers});
   }
 }

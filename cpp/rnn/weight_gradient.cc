@@ -64,9 +64,8 @@ void launch_both(const BackwardPass& pass, const Problem& p, const GradientFacto
   // Even with a single chunk, so that the pass has one kernel for every length.
   Progress progress{};
   if (plan.early_blocks > 0) {
-    const int blocks = p.layers() * pass.plan->groups_per_layer * pass.plan->blocks;
     progress = {reinterpret_cast<uint32_t*>(wanted.workspace), schedule.chunk_steps,
-                blocks * announcing_warps(*pass.plan)};
+                int(pass.plan->all_blocks(p)) * announcing_warps(*pass.plan)};
   }
   if (plan.queued || schedule.overlaps()) stream.fill(wanted.workspace, 0, plan.counters_bytes());
   pass.launch(progress);

@@ -31,7 +31,7 @@ rnn::PlannedGradients gradients(int instances, int rows, int heads, int units, i
   const auto pass =
       choose_plan(layers, {products, totals, loads, registers}, device, INT64_MAX, {});
   return {shape, plan_gradients(shape, device, pass ? &*pass : nullptr), rows,
-          pass ? estimate_step_cycles(*pass, layers, device) : 0};
+          pass ? estimate_step_cycles(*pass, layers, device) : 0, true};
 }
 
 }  // namespace

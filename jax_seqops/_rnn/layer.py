@@ -144,25 +144,6 @@ class Layer:
             return False
         return launch.instances == 1 or self.vector_inputs <= self.gates * self.units
 
-    def fused_workspace(self, launch: Launcher, save: bool) -> Workspace | None:
-        """For a forward pass that does the input's product too, if the planner prefers one."""
-        fixed = dict(launch.overrides)
-        if not self.may_pass_x(launch) or "first_input" in self.operands or self.config.exact:
-            return None
-        scope = "" if fixed.get("rnn_pass") == "backward" else fixed.get("rnn_scope", "")
-        rows = -(-self.batch // launch.devices)
-        sizes = launch.instances, rows, self.directions, self.units, self.vector_inputs
-        size = extension.kernels().rnn_fused_workspace_bytes(
-            self.config.cell, self.dtype.itemsize, save, *sizes, scope
-        )
-        return Workspace(lambda rows: size, least_bytes=size) if size else None
-
-    def fused_operands(self) -> tuple[jax.Array, Shared]:
-        """`x` and `w_ih`."""
-        x, w = self.operands["x"], self.pad(self.operands["w_ih"].astype(self.dtype), "edge")
-        inputs = self.vector_inputs
-        return numerics.pad_axis(x, 2, inputs), Shared(numerics.pad_axis(w, 1, inputs))
-
     def sequence(self, count: int = 1) -> Result:
         return Result((self.steps, self.directions, count * self.units), self.dtype)
 

@@ -9,7 +9,7 @@ from jax_seqops._core.ffi import Launcher
 from jax_seqops._core.layout import Arrays, Result
 from jax_seqops._core.op import Op
 from jax_seqops._core.primitive import Results, Shapes
-from jax_seqops._rnn import reference, weight_gradients
+from jax_seqops._rnn import input_gemm, reference, weight_gradients
 from jax_seqops._rnn.layer import SAVED, Layer
 from jax_seqops._rnn.weights import ARRAY_FIELDS
 
@@ -36,22 +36,21 @@ def _forward(
     config: reference.Config, launch: Launcher, operands: Arrays, save: bool
 ) -> tuple[Arrays, Arrays]:
     layer = Layer(config, operands)
-    fused = layer.fused_workspace(launch, save)
-    inputs, *w_ih = layer.fused_operands() if fused else [layer.input_side(layer.products(launch))]
-    if "first_input" in operands:
-        first = layer.by_unit(operands["first_input"]).astype(layer.dtype)
-        inputs = inputs.at[layer.first_steps()].add(first, unique_indices=True)
-
+    asked = input_gemm.request(layer, launch, save)
+    inputs, *w_ih = asked.operands
     wanted = _saved(config, operands) if save else {}
+    if asked.needs_gates:
+        wanted["gates"] = layer.sequence(layer.gates)
     outputs = launch(
         "rnn_forward",
         [inputs, *layer.common_operands(), layer.padded("h0"), layer.padded("c0"), *w_ih],
         [layer.sequence(), *layer.states(), *map(wanted.get, SAVED)],
-        layer.attributes(),
-        in_place={0: 3} if save and not fused else {},
-        workspace=fused or layer.workspace(backward=False),
+        {**layer.attributes(), **asked.attributes},
+        in_place={0: 3} if save and not w_ih else {},
+        workspace=asked.workspace,
     )
-    return layer.results_and_saved(outputs)
+    results, saved = layer.results_and_saved(outputs)
+    return results, saved if save else {}
 
 
 def _backward(

@@ -37,11 +37,13 @@ struct Shape {
 #endif
 };
 
-// A backward pass can count off its steps in chunks, for a kernel that runs beside it.
+// Counts off the steps in chunks, for two kernels that run side by side. The input's GEMM tells a
+// forward pass how far it has come, and a backward pass tells the GEMM for the weights' gradients.
 struct Progress {
   uint32_t* counters;  // one for each chunk, or null
   int chunk_steps;
-  int announcers;  // the warps that each raise every counter
+  int announcers;     // so many raise each counter
+  int missing_steps;  // of the first chunk, going forward
 };
 
 struct Problem : Shape {
@@ -67,8 +69,7 @@ struct Problem : Shape {
   void* h_prev;  // [G, B, T, D, H]: the h that each step read, which forward saves
   void* y;       // [G, B, T, D, H]: forward writes outputs, backward reads their gradients
 
-  // For the fused kernel going forward, in place of `gates_in`. Backward, `x` is for w_ih's
-  // gradient.
+  // For the fused kernel going forward, in place of `gates_in`.
   const void* x;              // [G, B, T, I], in whole vectors
   const void* input_weights;  // [G, D, I, n*H]
 

@@ -34,13 +34,13 @@ __device__ __forceinline__ void run_forward_cells(const Group& group,
   };
 
   own.start(p);
+  const int known_steps = await_inputs(p, 0);
   auto next = own.fetch(p, 0);
 #pragma unroll 1
   for (int step = 1; step < min(kPrefetchSteps, steps); ++step) own.prefetch(p, step);
   if (steps > 0) sender.announce(0);
   send_h(0);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  each_step_with_inputs(p, steps, known_steps, [&](int step) {
     const auto in = next;
     next = own.fetch(p, min(step + 1, steps - 1));
     own.prefetch(p, min(step + kPrefetchSteps, steps - 1));
@@ -51,7 +51,7 @@ __device__ __forceinline__ void run_forward_cells(const Group& group,
     const auto out = own.advance(p, step, in, hidden_sides);
     send_h(step + 1);
     own.store(p, step, out);
-  }
+  });
   own.finish(p);
 #pragma unroll 1
   for (int step = steps; step < p.steps; ++step) own.pad(p, step);

@@ -34,7 +34,7 @@ __global__ void pack_weights(const __grid_constant__ PackingArguments arguments)
   const Problem& p = arguments.problem;
   const KernelPlan& plan = arguments.plan;
   const int64_t index = int64_t(blockIdx.x) * kPackingThreads + threadIdx.x;
-  if (2 * index >= arguments.vectors) return;
+  if (kPackedVectors * index >= arguments.vectors) return;
   Digits digits{uint32_t(index / 32)};
   const int lane = index % 32, piece = digits.take(plan.stack);
   const int chunk = digits.take(plan.chunks), pass = digits.take(plan.passes);

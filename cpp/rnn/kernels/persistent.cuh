@@ -65,7 +65,7 @@ __global__ __launch_bounds__(block_threads(kArchitecture), 1) void persistent_re
   using Group = BlockGroup<Config>;
   const Problem problem = specialised<Config>(arguments.problem);
   const Group group(problem, arguments);
-  if (Config::kAnnounces) ptx::launch_dependents();
+  if (Config::kBackward && Config::kAnnounces) ptx::launch_dependents();
   take_roles<true>(
       group, [&] { return group.steps(); },
       [&]<class Sender, class Receiver>(const ThreadCoords<Group>& coords, int steps) {

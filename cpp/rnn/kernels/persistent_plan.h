@@ -102,6 +102,8 @@ struct PersistentArguments {
   int first_group;  // of this launch
 };
 
+constexpr int kPackedVectors = 2;  // by each thread of pack_weights
+
 struct PackingArguments {
   Problem problem;
   KernelPlan plan;

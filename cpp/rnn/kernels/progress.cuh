@@ -1,4 +1,4 @@
-// Tells the weights' gradient kernel, which may run beside a backward pass, how far that has come.
+// How a pass keeps in step with a GEMM that runs beside it: see `Progress`.
 #pragma once
 
 #include "device/ptx.cuh"
@@ -28,6 +28,35 @@ __device__ __forceinline__ void each_step_in_chunks(const Problem& p, int steps,
     if (!p.progress.counters || done == steps) break;
     announce_chunk(p, done);
   }
+}
+
+// Waits for a chunk of the gates' input side, and returns how many steps are then there.
+__device__ inline int await_inputs(const Problem& p, int chunk) {
+  if (!p.progress.counters) return p.steps;
+  const int known = (chunk + 1) * p.progress.chunk_steps - p.progress.missing_steps;
+  if (known < p.steps) {
+    ptx::await_counter(p.progress.counters + chunk, p.progress.announcers);
+  } else {
+    ptx::await_previous_kernel();
+  }
+  __syncwarp();
+  return known;
+}
+
+// A whole warp calls `take(step)` for each step, which may read the next step's inputs. `known`
+// comes from waiting for the first chunk.
+template <class Take>
+__device__ __forceinline__ void each_step_with_inputs(const Problem& p, int steps, int known,
+                                                      Take take) {
+#pragma unroll 1
+  for (int step = 0, chunk = 1;; known = await_inputs(p, chunk++)) {
+    const int end = p.progress.counters && known < steps ? known - 1 : steps;
+#pragma unroll 1
+    for (; step < end; ++step) take(step);
+    if (end == steps) break;
+  }
+  // With short rows, the pass would otherwise end before the GEMM.
+  if (p.progress.counters) ptx::await_previous_kernel();
 }
 
 }  // namespace seqops::rnn

@@ -31,7 +31,7 @@ __device__ __forceinline__ void take_wide_roles(const Block& block, RunCells run
   constexpr WidePlan kPlan = Block::kPlan;
   if (threadIdx.x == 0) block.set_up_barriers();
   lay_out_own_weights(block);
-  kPlan.splits > 1 ? ptx::cluster_sync() : __syncthreads();
+  kPlan.cluster() > 1 ? ptx::cluster_sync() : __syncthreads();
 
   const int warp = ptx::uniform(threadIdx.x / 32);
   constexpr int kFirstCellWarp = 4 * (1 + kPlan.gemm_groups);
@@ -47,6 +47,8 @@ __device__ __forceinline__ void take_wide_roles(const Block& block, RunCells run
     ptx::setmaxnreg<kPlan.launch_registers(), kPlan.cell_registers()>();
     run_cells(threadIdx.x - 32 * kFirstCellWarp);
   }
+  // No block may leave while the others of its cluster still have to arrive at its barriers.
+  if constexpr (kPlan.cluster() > 1) ptx::cluster_sync();
 }
 
 template <class Config>

@@ -12,6 +12,24 @@ namespace seqops::rnn {
 
 extern __shared__ __align__(1024) char wide_shared[];
 
+// The `kCount` blocks of a cluster of `kCluster` whose ranks lie `kStride` apart, with this one.
+template <int kCluster, int kStride, int kCount>
+struct Siblings {
+  static constexpr int kSize = kCount;
+
+  __device__ static uint32_t own() { return blockIdx.x / kStride % kCount; }
+  __device__ static uint32_t rank(uint32_t sibling) {
+    return blockIdx.x % kCluster + (sibling - own()) * kStride;
+  }
+  // `index` counts the others, from 0.
+  __device__ static uint32_t other_rank(uint32_t index) {
+    return rank((own() + 1 + index) % kCount);
+  }
+  __device__ static uint16_t mask() {
+    return ((1 << kStride * kCount) - 1) / ((1 << kStride) - 1) << rank(0);
+  }
+};
+
 // `Config` is what the launcher writes for one kernel.
 template <class Config>
 struct WideBlock : Config {
@@ -20,6 +38,10 @@ struct WideBlock : Config {
   // Backward sums travel in the compute type, as in the other kernels.
   using Sum = std::conditional_t<kBackward, Element, float>;
   static constexpr bool kStreams = kPlan.held_stages < kPlan.stages;
+  using Splits = Siblings<kPlan.cluster(), 1, kPlan.splits>;
+  using OperandSharers = Siblings<kPlan.cluster(), kPlan.splits, kPlan.operand_sharers>;
+  using WeightSharers =
+      Siblings<kPlan.cluster(), kPlan.splits * kPlan.operand_sharers, kPlan.weight_sharers>;
 
   const Problem& problem;
   const int layers;  // of this launch
@@ -29,8 +51,11 @@ struct WideBlock : Config {
   __device__ WideBlock(const Problem& p, const WideArguments& arguments)
       : problem(p), layers(arguments.layers) {
     Digits digits{blockIdx.x};
-    split = digits.take(kPlan.splits), column_tile = digits.take(kPlan.column_tiles);
-    row_group = digits.take(kPlan.row_groups), layer_in_launch = digits.rest;
+    split = digits.take(kPlan.splits);
+    column_tile = digits.take(kPlan.operand_sharers), row_group = digits.take(kPlan.weight_sharers);
+    column_tile += kPlan.operand_sharers * digits.take(kPlan.column_tiles / kPlan.operand_sharers);
+    row_group += kPlan.weight_sharers * digits.take(kPlan.row_groups / kPlan.weight_sharers);
+    layer_in_launch = digits.rest;
     layer = arguments.first_layer + layer_in_launch;
     shared = ptx::shared_address(wide_shared);
   }
@@ -78,8 +103,8 @@ struct WideBlock : Config {
   __device__ void set_up_barriers() const {
     constexpr int kGroup = 4 * ptx::kWarpArrivals, kCells = kPlan.cell_groups * kGroup;
     for (int slot = 0; slot < kPlan.slots; ++slot) {
-      ptx::mbarrier_init(slot_filled(slot), 1 + kStreams);
-      ptx::mbarrier_init(slot_freed(slot), kPlan.gemm_groups * kGroup);
+      ptx::mbarrier_init(slot_filled(slot), 1 + kStreams * kPlan.weight_sharers);
+      ptx::mbarrier_init(slot_freed(slot), kPlan.gemm_groups * (kGroup + 4 * kPlan.peers()));
     }
     ptx::mbarrier_init(sums_filled(), 1 + kGroup);
     expect_sums();

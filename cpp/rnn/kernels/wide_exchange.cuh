@@ -92,7 +92,7 @@ class WideExchange {
     const int lane = threadIdx.x % 32;
     ptx::mbarrier_arrive_as_warp(freed);
     if (kPlan.splits > 1 && lane < kPlan.splits && lane != block_.split)
-      ptx::mbarrier_arrive_at(ptx::mapa(freed, lane));
+      ptx::mbarrier_arrive_at(ptx::mapa(freed, Block::Splits::rank(lane)));
   }
 
   // Over the splits, in a fixed order.

@@ -2,6 +2,7 @@
 // multiply. None of them knows the cell.
 #pragma once
 
+#include "device/tma.cuh"
 #include "device/wgmma.cuh"
 #include "rnn/kernels/wide_block.cuh"
 
@@ -45,6 +46,19 @@ struct StageCursor {
   }
 };
 
+// A whole warp calls this, in each block of `Sharers`. It arrives at its own `filled` barrier.
+template <class Sharers, int kBytes>
+__device__ void copy_stage(uint32_t to, const char* from, uint32_t filled) {
+  if constexpr (Sharers::kSize == 1) return ptx::cp_async_bulk(to, from, kBytes, filled);
+  constexpr int kPart = kBytes / Sharers::kSize;
+  const uint32_t first = Sharers::own() * kPart;
+  if (ptx::elect()) {
+    ptx::mbarrier_arrive_expect_tx(filled, kBytes);
+    ptx::multicast(Sharers::mask(), to + first, from + first, kPart, filled);
+  }
+  __syncwarp();
+}
+
 // A batch's operand is complete once every block of the row group has announced it. By then they
 // have all read the operand before it too, so two copies are enough.
 template <class Block>
@@ -67,8 +81,9 @@ __device__ void fill_operands(const Block& block) {
                               ? at.held
                               : kPlan.held_stages + at.streamed_index(round * kPlan.turns + turn);
         ptx::mbarrier_wait(block.slot_freed(at.slot), at.parity ^ 1);
-        ptx::cp_async_bulk(block.shared + at.slot * kPlan.operand_bytes(), from + stage * kStride,
-                           kPlan.operand_bytes(), block.slot_filled(at.slot));
+        copy_stage<typename Block::OperandSharers, kPlan.operand_bytes()>(
+            block.shared + at.slot * kPlan.operand_bytes(), from + stage * kStride,
+            block.slot_filled(at.slot));
       });
     }
   }
@@ -79,18 +94,24 @@ __device__ void fill_operands(const Block& block) {
 template <class Block>
 __device__ void fill_weights(const Block& block) {
   constexpr WidePlan kPlan = Block::kPlan;
+  using Sharers = typename Block::WeightSharers;
   const char* from = block.streamed_weights();
+  const uint32_t lane = threadIdx.x % 32;
   StageCursor<Block> at;
   for (int round = 1, steps = block.steps(); round <= steps; ++round) {
 #pragma unroll 1
     for (int turn = 0; turn < kPlan.turns; ++turn) {
       at.template each_stage<1>([&] {
         ptx::mbarrier_wait(block.slot_freed(at.slot), at.parity ^ 1);
+        // Without this, a sharer could free a held stage's slot twice before this block does once.
+        if (lane + 1 < Sharers::kSize)
+          ptx::mbarrier_arrive_at(ptx::mapa(block.slot_filled(at.slot), Sharers::other_rank(lane)));
+        __syncwarp();
         if (!at.is_held()) {
-          ptx::cp_async_bulk(
+          copy_stage<Sharers, kPlan.weight_bytes()>(
               block.shared + kPlan.weights_start() + at.weights_offset(),
               from + at.streamed_index(round * kPlan.turns + turn) * kPlan.weight_bytes(),
-              kPlan.weight_bytes(), block.slot_filled(at.slot));
+              block.slot_filled(at.slot));
         } else if (ptx::elect()) {
           ptx::mbarrier_arrive(block.slot_filled(at.slot));
         }
@@ -121,8 +142,6 @@ class GemmWarpgroup {
         send(acc);
       }
     }
-    // The block may not leave while the others of its cluster still have to arrive here.
-    if (group_ == 0) ptx::mbarrier_wait(block_.sums_freed(0), parity);
   }
 
  private:
@@ -144,12 +163,24 @@ class GemmWarpgroup {
       }
       ptx::wgmma_commit_group();
       ptx::wgmma_wait_group<1>();
-      if (at_.held + at_.streamed > 0) ptx::mbarrier_arrive_as_warp(block_.slot_freed(last_slot));
+      if (at_.held + at_.streamed > 0) free_slot(last_slot);
       last_slot = at_.slot;
     });
     ptx::wgmma_wait_group<0>();
     ptx::compute_now(acc);
-    ptx::mbarrier_arrive_as_warp(block_.slot_freed(last_slot));
+    free_slot(last_slot);
+  }
+
+  // For this block's copies, and for its peers'.
+  __device__ __forceinline__ void free_slot(int slot) const {
+    constexpr int kOfOperand = kPlan.operand_sharers - 1;
+    ptx::mbarrier_arrive_as_warp(block_.slot_freed(slot));
+    if constexpr (kPlan.peers() > 0) {
+      const int lane = threadIdx.x % 32;
+      const uint32_t peer = lane < kOfOperand ? Block::OperandSharers::other_rank(lane)
+                                              : Block::WeightSharers::other_rank(lane - kOfOperand);
+      ptx::mbarrier_arrive_at(ptx::mapa(block_.slot_freed(slot), peer), lane < kPlan.peers());
+    }
   }
 
   // Each of the thread's two rows goes to the split whose cells own it.
@@ -167,8 +198,9 @@ class GemmWarpgroup {
         each_run<0>(acc, half, to, thread % 4,
                     [](uint32_t at, const auto& run) { ptx::store_shared(at, run); });
       } else if (kPlan.splits > 1 && owner < kPlan.splits) {
-        const uint32_t filled = ptx::mapa(block_.sums_filled(), owner);
-        each_run<0>(acc, half, ptx::mapa(to, owner), thread % 4,
+        const uint32_t rank = Block::Splits::rank(owner);
+        const uint32_t filled = ptx::mapa(block_.sums_filled(), rank);
+        each_run<0>(acc, half, ptx::mapa(to, rank), thread % 4,
                     [&](uint32_t at, const auto& run) { ptx::st_async(at, run.words, filled); });
       }
     }

@@ -6,8 +6,11 @@
 //   forward    all units' gates   all units          h
 //   backward   all units          all units' gates   the gates' gradients
 //
-// A block has the weights of one column tile and one split of K. The splits of a column tile are a
-// cluster, and share out each tile's rows for the cells. All column tiles together are a row group.
+// A block has the weights of one column tile and one split of K. The splits of a column tile share
+// out each tile's rows for the cells. All column tiles together are a row group.
+//
+// A cluster has all splits of a few column tiles, in a few row groups. Where its blocks need the
+// same stage, each copies a part of it to all of them by multicast.
 #pragma once
 
 #include "device/tile_sizes.h"
@@ -23,7 +26,9 @@ constexpr int kWideBarrierBytes = 512;
 struct WidePlan {
   int units, columns, column_tiles;  // `columns` is the N of a tile of that many units
   int splits, stages;                // a stage is 128 bytes of K
-  int held_stages;                   // in shared memory; the others are read again for every turn
+  // The column tiles and the row groups of a cluster.
+  int operand_sharers, weight_sharers;
+  int held_stages;  // in shared memory; the others are read again for every turn
   // A row group takes its rows in `turns` turns, each with one tile for each GEMM warpgroup.
   int rows, gemm_groups, turns, row_groups;
   int cell_groups;
@@ -31,6 +36,9 @@ struct WidePlan {
   int sum_bytes;
 
   constexpr int blocks() const { return column_tiles * splits * row_groups; }
+  constexpr int cluster() const { return splits * operand_sharers * weight_sharers; }
+  // The other blocks that copy into a block's rings.
+  constexpr int peers() const { return operand_sharers - 1 + weight_sharers - 1; }
   constexpr int threads() const { return 128 * (1 + gemm_groups + cell_groups); }
   constexpr int turn_rows() const { return gemm_groups * rows; }
   constexpr int all_rows() const { return row_groups * turns * turn_rows(); }

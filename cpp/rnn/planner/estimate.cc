@@ -154,8 +154,12 @@ float wide_stage_cycles(const WidePlan& plan, float missed, const Costs::Wide& c
       // Shared memory delivers both factors, and takes in what is copied.
       plan.gemm_groups * (cost.least_stage + plan.columns * cost.stage_column),
       (plan.operand_bytes() + streamed * plan.weight_bytes()) / 1024 * cost.kilobyte,
-      (cost.ring_latency + std::sqrt(missed) * cost.dram_latency) / (plan.slots - 1) *
-          (plan.slots <= plan.turns * plan.stages),
+      (plan.operand_bytes() / plan.operand_sharers +
+       streamed * plan.weight_bytes() / plan.weight_sharers) /
+          1024 * cost.read_kilobyte,
+      (cost.ring_latency + (plan.peers() > 0) * cost.peer_latency +
+       std::sqrt(missed) * cost.dram_latency) /
+          (plan.slots - 1) * (plan.slots <= plan.turns * plan.stages),
       (streamed > 0) * cost.streamed_stage,
   });
 }
@@ -178,13 +182,14 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
   const float cells = plan.gemm_groups * plan.passes() * visit;
   const float exchange =
       cost.exchange + (plan.splits > 1) * cost.split_exchange +
+      (plan.peers() > 0) * cost.peer_exchange +
       (plan.visits() > 1 ? cost.late_exchange + cells : cost.urgent[pass] * visit);
 
   const float waves = ceil_div(shape.layers(), layers_at_once);
   const float sequences = sequence_kilobytes(shape, all_units(shape)) / waves * sectors;
-  const float copied =
-      plan.turns * (plan.row_groups * streamed +
-                    layers_at_once * plan.blocks() * plan.stages * (plan.operand_bytes() / 1024.f));
+  const float copied = plan.turns * (plan.row_groups / plan.weight_sharers * streamed +
+                                     layers_at_once * plan.blocks() / plan.operand_sharers *
+                                         plan.stages * (plan.operand_bytes() / 1024.f));
   const float step = soft_max({
       exchange + gemm,
       plan.turns * (gemm + cost.sharing * cells),

@@ -49,8 +49,9 @@ struct Costs {
   // The wide kernel: a stage, a tile's way from the GEMM to the cells, its cells, and the exchange.
   // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block.
   struct Wide {
-    float column = 1.51, least_stage = 132, stage_column = 0.039, kilobyte = 14.2,
-          ring_latency = 705, dram_latency = 800;
+    float column = 1.51, least_stage = 132, stage_column = 0.039, kilobyte = 11.0,
+          read_kilobyte = 12.7, peer_latency = 150, peer_exchange = 100, ring_latency = 705,
+          dram_latency = 800;
     float streamed_stage = 135, dram_kilobyte = 0.416, sent_kilobyte[2] = {72.0, 5.96}, turn = 8.91;
     float visit[2] = {511, 870}, visit_gate[2] = {97.6, 97.6}, crowded[2] = {1.21, 1.22};
     float urgent[2] = {1.23, 1.19}, sharing = 0.892, partial_sectors[2] = {1.25, 1.08};

@@ -22,11 +22,12 @@ constexpr int padded_units(int units) {
 }
 
 // Tests can fix any of these. Zero or empty leaves the choice free. For the wide kernel, `tiles`
-// fixes its turns and `stack` its GEMM warpgroups. For the fused one, `tiles` fixes its rows in
-// eights, `stack` its blocks on a multiprocessor, and `splits` those of a cluster.
+// fixes its turns and `stack` its GEMM warpgroups, and only it has sharers. For the fused one,
+// `tiles` fixes its rows in eights, `stack` its blocks on a multiprocessor, and `splits` those of a
+// cluster.
 struct Overrides {
   std::string scope;
-  int tiles, units_per_thread, stack, splits;
+  int tiles, units_per_thread, stack, splits, operand_sharers, weight_sharers;
   auto operator<=>(const Overrides&) const = default;
 
   bool allows_scope(Scope other) const { return scope.empty() || scope == kScopeNames[int(other)]; }
@@ -44,6 +45,11 @@ struct Plan : KernelPlan {
   int shared_bytes;
   int64_t weight_bytes, workspace_bytes;
   float cycles;  // the estimate that the choice rests on
+
+  // Of a persistent or fused pass, in all its waves.
+  int64_t all_blocks(const auto& shape) const {
+    return int64_t(shape.layers()) * groups_per_layer * blocks;
+  }
 };
 
 inline StreamedPlan streamed_plan(const Shape& shape, const Device& device) {

@@ -126,8 +126,7 @@ GradientPlan plan_alone(const GradientShape& shape, int multiprocessors) {
 GradientPlan plan_gradients(const GradientShape& shape, const Device& device, const Plan* pass) {
   GradientPlan plan = plan_alone(shape, device.multiprocessors);
   if (!pass || !announcing_warps(*pass)) return plan;
-  const int64_t busy = int64_t(shape.layers()) * pass->groups_per_layer * pass->blocks;
-  const int64_t idle = std::max<int64_t>(plan.blocks - busy, 0);
+  const int64_t idle = std::max<int64_t>(plan.blocks - pass->all_blocks(shape), 0);
   plan.early_blocks =
       plan.queued ? idle : std::min<int64_t>(idle / plan.tiles, splits_of(plan) / 2) * plan.tiles;
   return plan;
@@ -140,13 +139,13 @@ int64_t gradient_workspace_bytes(const GradientShape& shape, int positions) {
 }
 
 int64_t least_positions(const PlannedGradients& planned) {
-  const auto& [shape, plan, rows, step_cycles] = planned;
+  const auto& [shape, plan, rows, step_cycles, is_generated] = planned;
   if (shape.units < 32) return 0;  // too little of a panel would be filled
   const float work = work_cycles(plan) / kPanelSide;
   if (!plan.queued) {
     // XLA has nothing to reorder for a generated cell, so only a good share of hidden time pays.
     const bool hides = plan.early_blocks > 0 && work * rows / plan.blocks > 0.04f * step_cycles;
-    if (shape.by_gate && !hides) return 0;
+    if (is_generated && !hides) return 0;
     // A built-in one also gains by reading the gates' gradients once. A GRU gains soonest, as XLA
     // needs a third product for it.
     return shape.has_extra ? 512 : 12288;

@@ -33,6 +33,7 @@ struct PlannedGradients {
   GradientPlan plan;
   int rows;
   float step_cycles;  // of the backward pass
+  bool is_generated;  // the cell comes from so.scan
 };
 
 // From how many rows times steps the kernel beats XLA's products, or 0 if it never does.

@@ -6,6 +6,9 @@
 namespace seqops::rnn {
 namespace {
 
+constexpr int kMostCluster = 8;
+constexpr std::pair<int, int> kSharers[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {8, 1}};
+
 // ptxas wants a wgmma's accumulators to fit the registers that a thread has at launch.
 bool has_registers(const WidePlan& wide) {
   return wide.gemm_registers() <= wide.launch_registers();
@@ -18,30 +21,42 @@ class WideSearch {
       : shape_(shape), device_(device), workspace_bytes_(workspace_bytes), fixed_(fixed) {}
 
   std::vector<Plan> run() {
-    const int size = element_bytes(shape_.format), gates = shape_.backward ? 1 : shape_.gates;
+    const int size = element_bytes(shape_.format);
     const int k_bytes = shape_.units * size * (shape_.backward ? shape_.gates : 1);
     WidePlan wide{.sum_bytes = shape_.backward ? size : 4};
-    for (wide.splits = 1; wide.splits <= 8; wide.splits *= 2) {
+    for (wide.splits = 1; wide.splits <= kMostCluster; wide.splits *= 2) {
       wide.stages = ceil_div(k_bytes, kLineBytes * wide.splits);
       if (!allows(fixed_.splits, wide.splits)) continue;
       if ((wide.splits - 1) * wide.stages * kLineBytes >= k_bytes) continue;
-      const int fewest = round_up(gates * kUnitsPerThread, 16);
-      for (int columns = fewest; columns <= kMaxWideColumns; columns += 16) {
-        wide.column_tiles =
-            ceil_div(shape_.units, columns / gates / kUnitsPerThread * kUnitsPerThread);
-        wide.units = round_up(ceil_div(shape_.units, wide.column_tiles), kUnitsPerThread);
-        wide.columns = round_up(gates * wide.units, 16);
-        if (wide.columns == columns) try_row_groups(wide);
+      for (const auto& [of_operand, of_weights] : kSharers) {
+        wide.operand_sharers = of_operand, wide.weight_sharers = of_weights;
+        if (wide.cluster() <= kMostCluster && allows(fixed_.operand_sharers, of_operand) &&
+            allows(fixed_.weight_sharers, of_weights))
+          try_columns(wide);
       }
     }
     return found_;
   }
 
  private:
+  void try_columns(WidePlan wide) {
+    const int gates = shape_.backward ? 1 : shape_.gates;
+    const int fewest = round_up(gates * kUnitsPerThread, 16);
+    for (int columns = fewest; columns <= kMaxWideColumns; columns += 16) {
+      const int most_units = columns / gates / kUnitsPerThread * kUnitsPerThread;
+      wide.column_tiles = round_up(ceil_div(shape_.units, most_units), wide.operand_sharers);
+      wide.units = round_up(ceil_div(shape_.units, wide.column_tiles), kUnitsPerThread);
+      wide.columns = round_up(gates * wide.units, 16);
+      const bool needs_all = (wide.column_tiles - 1) * wide.units < shape_.units;
+      if (wide.columns == columns && needs_all) try_row_groups(wide);
+    }
+  }
+
   // Layers run in waves, and those of one wave share the card.
   void try_row_groups(WidePlan wide) {
-    const int clusters = wide.splits > 1 ? device_.clusters[wide.splits] : device_.multiprocessors;
-    const int groups = clusters / wide.column_tiles;
+    const int cluster = wide.cluster();
+    const int blocks = cluster > 1 ? cluster * device_.clusters[cluster] : device_.multiprocessors;
+    const int groups = blocks / (wide.column_tiles * wide.splits);
     std::set<int> shares;
     for (int layers = 1; layers <= std::min(groups, shape_.layers()); ++layers)
       shares.insert(groups / layers);
@@ -56,7 +71,8 @@ class WideSearch {
           wide.turns = ceil_div(shape_.rows, wide.row_groups * wide.turn_rows());
           wide.cell_groups = 2;
           if (!has_registers(wide)) wide.cell_groups = 1;
-          if (has_registers(wide) && wide.turns == turns && allows(fixed_.tiles, turns))
+          if (has_registers(wide) && wide.turns == turns && allows(fixed_.tiles, turns) &&
+              wide.row_groups % wide.weight_sharers == 0)
             try_rings(wide, std::min(groups / wide.row_groups, shape_.layers()));
         }
       }
@@ -71,7 +87,7 @@ class WideSearch {
       wide.held_stages = std::min(wide.stages, device_.shared_bytes / wide.weight_bytes());
       while (wide.held_stages > 0 && wide.shared_bytes() > device_.shared_bytes) --wide.held_stages;
       holds_all = wide.held_stages == wide.stages;
-      add(wide, layers_at_once);
+      if (!holds_all || wide.weight_sharers == 1) add(wide, layers_at_once);
     }
   }
 
