@@ -83,6 +83,8 @@ def recurrent(draw, implementation, large):
             fixed["rnn_pass"] = "backward"
     if on_hopper and draw.one("gradient kernel", False, True, True):
         fixed["rnn_least_positions"] = 0
+    if on_hopper and draw.one("input's GEMM", False, True, True):
+        fixed["rnn_overlaps_inputs"] = True
     with override(**fixed):
         check_layer(
             implementation,

@@ -39,19 +39,18 @@ COMPACT = [
     ("float16", "rnn", 5, 13, 168),
 ]
 # The wide kernel's ways to divide a step: format, cell, B, H, and then these.
-WIDE_CHOICES = ("tiles", "stack", "splits", "operand_sharers", "weight_sharers")
+WIDE_CHOICES = ("tiles", "stack", "splits", "sharers")
 WIDE = [
-    ("bfloat16", "lstm", 5, 200, 1, 1, 1, 1, 1),
-    ("float16", "gru", 70, 504, 1, 1, 8, 1, 1),
-    ("bfloat16", "rnn", 301, 520, 2, 1, 2, 1, 1),
-    ("float32", "lstm", 130, 328, 1, 2, 4, 1, 1),
-    ("float16", "lstm", 901, 264, 2, 2, 1, 1, 1),
-    ("bfloat16", "gru", 1101, 136, 6, 1, 2, 1, 1),
-    ("float32", "gru", 150, 1800, 2, 1, 2, 1, 1),
-    ("float16", "lstm", 37, 328, 1, 1, 2, 4, 1),
-    ("float16", "gru", 501, 1000, 2, 2, 1, 2, 1),
-    ("float16", "lstm", 301, 1096, 2, 1, 1, 1, 2),
-    ("float32", "gru", 250, 904, 1, 1, 2, 2, 2),
+    ("bfloat16", "lstm", 5, 200, 1, 1, 1, 1),
+    ("float16", "gru", 70, 504, 1, 1, 8, 1),
+    ("bfloat16", "rnn", 301, 520, 2, 1, 2, 1),
+    ("float32", "lstm", 130, 328, 1, 2, 4, 1),
+    ("float16", "lstm", 901, 264, 2, 2, 1, 1),
+    ("bfloat16", "gru", 1101, 136, 6, 1, 2, 1),
+    ("float32", "gru", 150, 1800, 2, 1, 2, 1),
+    ("float16", "gru", 1001, 1000, 2, 2, 1, 2),
+    ("float16", "lstm", 301, 1096, 2, 1, 1, 2),
+    ("float32", "gru", 250, 904, 1, 1, 2, 2),
 ]
 
 
@@ -94,13 +93,16 @@ def test_wide_variants(hopper, case, delays):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_wide_variants_hold_or_stream_their_weights(backward):
-    streams = set()
+def test_wide_variants_keep_their_data_in_every_way(backward):
+    streams, states, copies = set(), set(), set()
     for format, cell, batch, hidden, *choices in WIDE:
         fixed = {"scope": "wide", **dict(zip(WIDE_CHOICES, choices, strict=True))}
         found = plan("h100", hidden, batch, backward, cell, 2 * (format == "float32"), **fixed)
         streams.add(found["streamed_stages"] > 0)
-    assert streams == {False, True}
+        states.add(found["holds_states"])
+        copies.add(found["sums_copies"])
+    assert streams == states == {False, True}
+    assert copies == ({1, 2} if backward else {1})
 
 
 def plan(card, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):

@@ -22,19 +22,18 @@ nb::list workspace_pairs(int gates, int units, int directions, int element_bytes
 
 nb::dict describe_plan(const std::string& card, const std::string& cell, int format, bool backward,
                        int rows, int units, const std::string& scope, int tiles,
-                       int units_per_thread, int stack, int splits, int operand_sharers,
-                       int weight_sharers) {
+                       int units_per_thread, int stack, int splits, int sharers) {
   const auto [gates, biases] = cell_named(cell, Format(format)).counts;
   const Shape shape{gates, biases, Format(format), backward, 1, rows, 1, units};
-  const Plan plan =
-      choose_plan(shape, card_named(card), full_workspace_bytes(shape),
-                  {scope, tiles, units_per_thread, stack, splits, operand_sharers, weight_sharers});
+  const Plan plan = choose_plan(shape, card_named(card), full_workspace_bytes(shape),
+                                {scope, tiles, units_per_thread, stack, splits, sharers});
   nb::dict described;
   described["scope"] = std::string(kScopeNames[int(plan.scope)]);
   if (const WidePlan& wide = plan.wide; plan.scope == Scope::kWide) {
     described["blocks"] = wide.column_tiles, described["units"] = wide.units;
     described["splits"] = wide.splits, described["streamed_stages"] = wide.streamed_stages();
-    described["cluster"] = wide.cluster();
+    described["holds_states"] = bool(wide.holds_states),
+    described["sums_copies"] = wide.sums_copies;
     described["tiles"] = wide.turns, described["rows"] = wide.turn_rows();
     described["groups_per_layer"] = wide.row_groups, described["all_blocks"] = wide.blocks();
   } else {
@@ -111,7 +110,7 @@ void bind_planner(nb::module_& module) {
              "units"_a, "gates"_a, "has_extra"_a = false, "has_lengths"_a = false, "scope"_a = "");
   module.def("rnn_plan", describe_plan, "card"_a, "cell"_a, "format"_a, "backward"_a, "rows"_a,
              "units"_a, "scope"_a = "", "tiles"_a = 0, "units_per_thread"_a = 0, "stack"_a = 0,
-             "splits"_a = 0, "operand_sharers"_a = 0, "weight_sharers"_a = 0);
+             "splits"_a = 0, "sharers"_a = 0);
 }
 
 }  // namespace seqops::rnn

@@ -16,8 +16,7 @@ inline Overrides overrides_for(const Call& call, bool backward) {
           fixed("rnn_units_per_thread"),
           fixed("rnn_stack"),
           fixed("rnn_splits"),
-          fixed("rnn_operand_sharers"),
-          fixed("rnn_weight_sharers")};
+          fixed("rnn_sharers")};
 }
 
 // Three results from `first` on: w_ih's gradient, w_hh's, and a workspace for them.

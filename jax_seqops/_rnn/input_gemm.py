@@ -29,10 +29,10 @@ class Request:
 
 
 def request(layer: Layer, launch: Launcher, save: bool) -> Request:
-    operands = layer.operands
-    if layer.may_pass_x(launch) and "first_input" not in operands and not layer.config.exact:
-        if found := _fused(layer, launch, save) or _overlapped(layer, launch):
-            return found
+    is_plain = "first_input" not in layer.operands and not layer.config.exact
+    may_pass = is_plain and layer.may_pass_x(launch)
+    if may_pass and (found := _fused(layer, launch, save) or _overlapped(layer, launch)):
+        return found
     return Request([_by_xla(layer, launch)], layer.workspace(backward=False))
 
 

@@ -16,6 +16,7 @@ int main(int count, char** arguments) {
       {"streamed", rnn::streamed_layers},
       {"wide", rnn::wide_layers},
       {"fused", rnn::fused_layers},
+      {"input-gemm", rnn::input_gemms},
       {"weight-gradients", rnn::weight_gradients},
       {"generated", scan::generated_cells},
       {"dense", conv::dense_layers},

@@ -58,6 +58,7 @@ void pairs(Format format, Stream& stream);
 void streamed_layers(Format format, Stream& stream);
 void wide_layers(Format format, Stream& stream);
 void fused_layers(Format format, Stream& stream);
+void input_gemms(Format format, Stream& stream);
 void weight_gradients(Format format, Stream& stream);
 }  // namespace rnn
 

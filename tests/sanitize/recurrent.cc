@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "parts.h"
+#include "rnn/input_gemm.h"
 #include "rnn/weight_gradient.h"
 
 namespace seqops::rnn {
@@ -171,14 +172,16 @@ void wide_layers(Format format, Stream& stream) {
   for (const bool backward : {false, true}) {
     Kinds covered;
     for (const auto& [cell, rows, units] :
-         {std::tuple{"lstm", 11, 136}, {"gru", 131, 200}, {"rnn", 3, 2056}}) {
+         {std::tuple{"lstm", 11, 136}, {"gru", 131, 200}, {"rnn", 3, 2056}, {"lstm", 75, 1000}}) {
       const Layer layer{cell, format, backward, rows, 1, units};
       std::vector<Plan> plans = wide_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
       std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.wide.blocks(); });
       for (const Plan& plan : plans) {
         const WidePlan& wide = plan.wide;
-        const int kind = (wide.splits > 1) + 2 * (wide.turns * wide.gemm_groups > 1) +
-                         4 * (wide.streamed_stages() > 0);
+        const int basic = (wide.turns * wide.gemm_groups > 1) + 2 * (wide.streamed_stages() > 0);
+        const int kind = (wide.splits > 1) + 2 * (wide.sharers > 1       ? 4
+                                                  : wide.sums_copies > 1 ? 5
+                                                                         : basic);
         if (covered.emplace(plan.scope, kind).second) run(layer, plan, stream);
       }
     }
@@ -199,6 +202,27 @@ void fused_layers(Format format, Stream& stream) {
           run(layer, plan, stream);
       }
     }
+  }
+}
+
+void input_gemms(Format format, Stream& stream) {
+  if (!stream.device().architecture().has_wgmma() || element_bytes(format) != 2) return;
+  for (const auto& [cell, scope, rows, directions, units] :
+       {std::tuple{"lstm", "block", 5, 2, 72}, {"gru", "cluster", 3, 1, 136}}) {
+    // With few multiprocessors, a block takes several jobs.
+    Device small = stream.device();
+    small.multiprocessors = 20, small.clusters.fill(1);
+    Stream limited(small, nullptr);
+    const Layer layer{cell, format, false, rows, directions, units};
+    constexpr int kSteps = 37, kInputs = 264;
+    Buffers buffers;
+    Problem p =
+        problem_of(layer, kSteps, kCounterBytes + full_workspace_bytes(layer.shape()), buffers);
+    if (directions > 1) p.lengths = nullptr;
+    const InputFactors factors{buffers.elements(format, rows * kSteps * kInputs),
+                               buffers.elements(format, kInputs * directions * units * p.gates),
+                               p.gates_out, kInputs};
+    run_with_input_gemm(layer.whole(), p, factors, {scope, 1}, limited);
   }
 }
 

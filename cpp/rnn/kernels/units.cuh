@@ -175,6 +175,7 @@ class ForwardUnits {
                      state_);
   }
   __device__ void finish(const Problem& p) const { index.store_state(p, state_); }
+  __device__ State& carried(int unit) { return state_[unit]; }
 
   __device__ void prefetch(const Problem& p, int step) const {
     ptx::prefetch_to_l2(index.template at<Element, kGates>(p, p.gates_in, step));
@@ -286,6 +287,7 @@ class BackwardUnits {
     index.load_state(p, final ? p.h_in : p.h_out, final ? p.c_in : p.c_out, gradient_);
   }
   __device__ void suspend(const Problem& p) const { index.store_state(p, gradient_); }
+  __device__ State& carried(int unit) { return gradient_[unit]; }
 
   __device__ void finish(const Problem& p) {
     if (index.cut_after(p, -1)) {

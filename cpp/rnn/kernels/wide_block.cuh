@@ -12,24 +12,6 @@ namespace seqops::rnn {
 
 extern __shared__ __align__(1024) char wide_shared[];
 
-// The `kCount` blocks of a cluster of `kCluster` whose ranks lie `kStride` apart, with this one.
-template <int kCluster, int kStride, int kCount>
-struct Siblings {
-  static constexpr int kSize = kCount;
-
-  __device__ static uint32_t own() { return blockIdx.x / kStride % kCount; }
-  __device__ static uint32_t rank(uint32_t sibling) {
-    return blockIdx.x % kCluster + (sibling - own()) * kStride;
-  }
-  // `index` counts the others, from 0.
-  __device__ static uint32_t other_rank(uint32_t index) {
-    return rank((own() + 1 + index) % kCount);
-  }
-  __device__ static uint16_t mask() {
-    return ((1 << kStride * kCount) - 1) / ((1 << kStride) - 1) << rank(0);
-  }
-};
-
 // `Config` is what the launcher writes for one kernel.
 template <class Config>
 struct WideBlock : Config {
@@ -38,26 +20,38 @@ struct WideBlock : Config {
   // Backward sums travel in the compute type, as in the other kernels.
   using Sum = std::conditional_t<kBackward, Element, float>;
   static constexpr bool kStreams = kPlan.held_stages < kPlan.stages;
-  using Splits = Siblings<kPlan.cluster(), 1, kPlan.splits>;
-  using OperandSharers = Siblings<kPlan.cluster(), kPlan.splits, kPlan.operand_sharers>;
-  using WeightSharers =
-      Siblings<kPlan.cluster(), kPlan.splits * kPlan.operand_sharers, kPlan.weight_sharers>;
 
   const Problem& problem;
   const int layers;  // of this launch
-  int split, column_tile, row_group, layer_in_launch, layer;
+  int split, sharer, column_tile, row_group, layer_in_launch, layer;
   uint32_t shared;  // the address of wide_shared
 
   __device__ WideBlock(const Problem& p, const WideArguments& arguments)
       : problem(p), layers(arguments.layers) {
     Digits digits{blockIdx.x};
-    split = digits.take(kPlan.splits);
-    column_tile = digits.take(kPlan.operand_sharers), row_group = digits.take(kPlan.weight_sharers);
-    column_tile += kPlan.operand_sharers * digits.take(kPlan.column_tiles / kPlan.operand_sharers);
-    row_group += kPlan.weight_sharers * digits.take(kPlan.row_groups / kPlan.weight_sharers);
+    split = digits.take(kPlan.splits), sharer = digits.take(kPlan.sharers);
+    column_tile = digits.take(kPlan.column_tiles);
+    row_group = sharer + kPlan.sharers * digits.take(kPlan.row_groups / kPlan.sharers);
     layer_in_launch = digits.rest;
     layer = arguments.first_layer + layer_in_launch;
     shared = ptx::shared_address(wide_shared);
+  }
+
+  // Ranks in the cluster: of a split in this row group, and of this split in the other row groups.
+  __device__ int rank_of_split(int which) const { return sharer * kPlan.splits + which; }
+  __device__ int rank_of_other_sharer(uint32_t which) const {
+    return (sharer + 1 + which) % kPlan.sharers * kPlan.splits + split;
+  }
+  // A bit for the rank of this split in each row group.
+  __device__ uint16_t sharers() const {
+    return ((1 << kPlan.cluster()) - 1) / ((1 << kPlan.splits) - 1) << split;
+  }
+  // A whole warp calls this, which arrives once at that barrier in each of the other sharers.
+  __device__ void arrive_at_other_sharers(uint32_t barrier) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kPlan.sharers > 1)
+      ptx::mbarrier_arrive_at(ptx::mapa(barrier, rank_of_other_sharer(lane)),
+                              lane < kPlan.sharers - 1);
   }
 
   __device__ int steps() const { return longest_row(problem, layer, 0, problem.rows); }
@@ -85,29 +79,34 @@ struct WideBlock : Config {
   // The barriers. A slot of the ring is filled and freed.
   __device__ uint32_t slot_filled(int slot) const { return barrier(2 * slot); }
   __device__ uint32_t slot_freed(int slot) const { return barrier(2 * slot + 1); }
-  // So are the sums: filled by every split, and freed for the GEMM warpgroup that comes next.
-  __device__ uint32_t sums_filled() const { return barrier(2 * kMaxWideSlots); }
-  __device__ uint32_t sums_freed(int group) const { return sums_filled() + 8 + 8 * group; }
+  // So are the sums: filled by every split, and freed for the GEMM warpgroup that uses them next.
+  __device__ uint32_t sums_filled(int group) const {
+    return barrier(2 * kMaxWideSlots + group % kPlan.sums_copies);
+  }
+  __device__ uint32_t sums_freed(int group) const { return barrier(2 * kMaxWideSlots + 2 + group); }
   // The cells have written a batch's operand, and it has been announced to the other blocks.
   __device__ uint32_t written(int batch) const { return sums_freed(2) + 8 * batch; }
   __device__ uint32_t announced() const { return written(kMaxAnnouncements); }
 
-  __device__ uint32_t sums() const { return shared + kPlan.sums_start(); }
+  __device__ uint32_t sums(int group) const {
+    return shared + kPlan.sums_start() +
+           group % kPlan.sums_copies * kPlan.rows * kPlan.sums_stride();
+  }
   // What comes from the other splits is counted in bytes.
-  __device__ void expect_sums() const {
+  __device__ void expect_sums(int group) const {
     constexpr int kRows = kPlan.rows - kPlan.own_rows();
-    ptx::mbarrier_arrive_expect_tx(sums_filled(), kRows * kPlan.columns * sizeof(Sum));
+    ptx::mbarrier_arrive_expect_tx(sums_filled(group), kRows * kPlan.columns * sizeof(Sum));
   }
 
   // One thread calls this.
   __device__ void set_up_barriers() const {
     constexpr int kGroup = 4 * ptx::kWarpArrivals, kCells = kPlan.cell_groups * kGroup;
     for (int slot = 0; slot < kPlan.slots; ++slot) {
-      ptx::mbarrier_init(slot_filled(slot), 1 + kStreams * kPlan.weight_sharers);
-      ptx::mbarrier_init(slot_freed(slot), kPlan.gemm_groups * (kGroup + 4 * kPlan.peers()));
+      ptx::mbarrier_init(slot_filled(slot), 1 + kStreams * kPlan.sharers);
+      ptx::mbarrier_init(slot_freed(slot), kPlan.gemm_groups * (kGroup + 4 * (kPlan.sharers - 1)));
     }
-    ptx::mbarrier_init(sums_filled(), 1 + kGroup);
-    expect_sums();
+    for (int copy = 0; copy < kPlan.sums_copies; ++copy)
+      ptx::mbarrier_init(sums_filled(copy), 1 + kGroup), expect_sums(copy);
     for (int group = 0; group < kPlan.gemm_groups; ++group)
       ptx::mbarrier_init(sums_freed(group), (kPlan.splits - 1) * 4 * kPlan.cell_groups + kCells);
     for (int batch = 0; batch < kPlan.batches(); ++batch) {

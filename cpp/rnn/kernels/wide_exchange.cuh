@@ -77,28 +77,30 @@ class WideExchange {
 
   __device__ void await_sums(Visit visit) const {
     if (visit.pass() > 0) return;
-    const int parity = visit.round * (kVisits / kPasses) + visit.index / kPasses & 1;
+    const int parity =
+        (visit.round * (kVisits / kPasses) + visit.index / kPasses) / kPlan.sums_copies & 1;
     if constexpr (kPlan.splits > 1) {
-      ptx::mbarrier_wait_cluster(block_.sums_filled(), parity);
+      ptx::mbarrier_wait_cluster(block_.sums_filled(visit.group()), parity);
     } else {
-      ptx::mbarrier_wait(block_.sums_filled(), parity);
+      ptx::mbarrier_wait(block_.sums_filled(visit.group()), parity);
     }
-    if (line_ == 0 && own_unit_ == 0) block_.expect_sums();
+    if (line_ == 0 && own_unit_ == 0) block_.expect_sums(visit.group());
   }
 
   __device__ void free_sums(Visit visit) const {
     if (visit.pass() < kPasses - 1) return;
-    const uint32_t freed = block_.sums_freed((visit.group() + 1) % kPlan.gemm_groups);
+    const uint32_t freed =
+        block_.sums_freed((visit.group() + kPlan.sums_copies) % kPlan.gemm_groups);
     const int lane = threadIdx.x % 32;
     ptx::mbarrier_arrive_as_warp(freed);
     if (kPlan.splits > 1 && lane < kPlan.splits && lane != block_.split)
-      ptx::mbarrier_arrive_at(ptx::mapa(freed, Block::Splits::rank(lane)));
+      ptx::mbarrier_arrive_at(ptx::mapa(freed, block_.rank_of_split(lane)));
   }
 
   // Over the splits, in a fixed order.
   __device__ __forceinline__ void add_up_sums(Sums& sums, Visit visit) const {
     using Sum = typename Block::Sum;
-    const uint32_t first = block_.sums() + own_unit_ * sizeof(Sum) +
+    const uint32_t first = block_.sums(visit.group()) + own_unit_ * sizeof(Sum) +
                            min(own_row(visit), kPlan.own_rows() - 1) * kPlan.sums_stride();
 #pragma unroll
     for (int i = 0; i < kPlan.splits * kSumsPerUnit; ++i) {

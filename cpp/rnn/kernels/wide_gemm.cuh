@@ -46,19 +46,6 @@ struct StageCursor {
   }
 };
 
-// A whole warp calls this, in each block of `Sharers`. It arrives at its own `filled` barrier.
-template <class Sharers, int kBytes>
-__device__ void copy_stage(uint32_t to, const char* from, uint32_t filled) {
-  if constexpr (Sharers::kSize == 1) return ptx::cp_async_bulk(to, from, kBytes, filled);
-  constexpr int kPart = kBytes / Sharers::kSize;
-  const uint32_t first = Sharers::own() * kPart;
-  if (ptx::elect()) {
-    ptx::mbarrier_arrive_expect_tx(filled, kBytes);
-    ptx::multicast(Sharers::mask(), to + first, from + first, kPart, filled);
-  }
-  __syncwarp();
-}
-
 // A batch's operand is complete once every block of the row group has announced it. By then they
 // have all read the operand before it too, so two copies are enough.
 template <class Block>
@@ -81,9 +68,8 @@ __device__ void fill_operands(const Block& block) {
                               ? at.held
                               : kPlan.held_stages + at.streamed_index(round * kPlan.turns + turn);
         ptx::mbarrier_wait(block.slot_freed(at.slot), at.parity ^ 1);
-        copy_stage<typename Block::OperandSharers, kPlan.operand_bytes()>(
-            block.shared + at.slot * kPlan.operand_bytes(), from + stage * kStride,
-            block.slot_filled(at.slot));
+        ptx::cp_async_bulk(block.shared + at.slot * kPlan.operand_bytes(), from + stage * kStride,
+                           kPlan.operand_bytes(), block.slot_filled(at.slot));
       });
     }
   }
@@ -94,28 +80,29 @@ __device__ void fill_operands(const Block& block) {
 template <class Block>
 __device__ void fill_weights(const Block& block) {
   constexpr WidePlan kPlan = Block::kPlan;
-  using Sharers = typename Block::WeightSharers;
-  const char* from = block.streamed_weights();
-  const uint32_t lane = threadIdx.x % 32;
+  constexpr int kPartBytes = kPlan.weight_bytes() / kPlan.sharers;
+  const char* weights = block.streamed_weights() + block.sharer * kPartBytes;
+  const uint32_t ring = block.shared + kPlan.weights_start() + block.sharer * kPartBytes;
   StageCursor<Block> at;
   for (int round = 1, steps = block.steps(); round <= steps; ++round) {
 #pragma unroll 1
     for (int turn = 0; turn < kPlan.turns; ++turn) {
       at.template each_stage<1>([&] {
+        const uint32_t filled = block.slot_filled(at.slot), to = ring + at.weights_offset();
+        const char* from =
+            weights + at.streamed_index(round * kPlan.turns + turn) * kPlan.weight_bytes();
         ptx::mbarrier_wait(block.slot_freed(at.slot), at.parity ^ 1);
-        // Without this, a sharer could free a held stage's slot twice before this block does once.
-        if (lane + 1 < Sharers::kSize)
-          ptx::mbarrier_arrive_at(ptx::mapa(block.slot_filled(at.slot), Sharers::other_rank(lane)));
-        __syncwarp();
-        if (!at.is_held()) {
-          copy_stage<Sharers, kPlan.weight_bytes()>(
-              block.shared + kPlan.weights_start() + at.weights_offset(),
-              from + at.streamed_index(round * kPlan.turns + turn) * kPlan.weight_bytes(),
-              block.slot_filled(at.slot));
+        if (at.is_held()) {
+          if (ptx::elect()) ptx::mbarrier_arrive(filled);
+        } else if constexpr (Block::kPlan.sharers == 1) {
+          ptx::cp_async_bulk(to, from, kPlan.weight_bytes(), filled);
         } else if (ptx::elect()) {
-          ptx::mbarrier_arrive(block.slot_filled(at.slot));
+          ptx::mbarrier_arrive_expect_tx(filled, kPlan.weight_bytes());
+          ptx::multicast(block.sharers(), to, from, kPartBytes, filled);
         }
         __syncwarp();
+        // Without this, a sharer could free a held stage's slot twice before this block does once.
+        block.arrive_at_other_sharers(filled);
       });
     }
   }
@@ -132,7 +119,7 @@ class GemmWarpgroup {
   __device__ GemmWarpgroup(const Block& block, int group) : block_(block), group_(group) {}
 
   __device__ __forceinline__ void run() {
-    int parity = group_ == 0;  // the first tile finds the sums free
+    int parity = group_ < kPlan.sums_copies;  // the first tile of each copy finds it free
     for (int round = 0, steps = block_.steps(); round <= steps; ++round) {
 #pragma unroll 1
       for (int turn = 0; turn < kPlan.turns; ++turn, parity ^= 1) {
@@ -171,16 +158,9 @@ class GemmWarpgroup {
     free_slot(last_slot);
   }
 
-  // For this block's copies, and for its peers'.
   __device__ __forceinline__ void free_slot(int slot) const {
-    constexpr int kOfOperand = kPlan.operand_sharers - 1;
     ptx::mbarrier_arrive_as_warp(block_.slot_freed(slot));
-    if constexpr (kPlan.peers() > 0) {
-      const int lane = threadIdx.x % 32;
-      const uint32_t peer = lane < kOfOperand ? Block::OperandSharers::other_rank(lane)
-                                              : Block::WeightSharers::other_rank(lane - kOfOperand);
-      ptx::mbarrier_arrive_at(ptx::mapa(block_.slot_freed(slot), peer), lane < kPlan.peers());
-    }
+    block_.arrive_at_other_sharers(block_.slot_freed(slot));
   }
 
   // Each of the thread's two rows goes to the split whose cells own it.
@@ -192,19 +172,19 @@ class GemmWarpgroup {
       const uint32_t row = thread / 32 % 4 * 16 + half * 8 + thread % 32 / 4;
       const uint32_t owner = row / kPlan.own_rows();
       const uint32_t to =
-          block_.sums() +
+          block_.sums(group_) +
           (block_.split * kPlan.own_rows() + row % kPlan.own_rows()) * kPlan.sums_stride();
       if (owner == block_.split) {
         each_run<0>(acc, half, to, thread % 4,
                     [](uint32_t at, const auto& run) { ptx::store_shared(at, run); });
       } else if (kPlan.splits > 1 && owner < kPlan.splits) {
-        const uint32_t rank = Block::Splits::rank(owner);
-        const uint32_t filled = ptx::mapa(block_.sums_filled(), rank);
+        const uint32_t rank = block_.rank_of_split(owner);
+        const uint32_t filled = ptx::mapa(block_.sums_filled(group_), rank);
         each_run<0>(acc, half, ptx::mapa(to, rank), thread % 4,
                     [&](uint32_t at, const auto& run) { ptx::st_async(at, run.words, filled); });
       }
     }
-    ptx::mbarrier_arrive_as_warp(block_.sums_filled());
+    ptx::mbarrier_arrive_as_warp(block_.sums_filled(group_));
   }
 
   template <int kColumn, class Store>

@@ -9,8 +9,8 @@
 // A block has the weights of one column tile and one split of K. The splits of a column tile share
 // out each tile's rows for the cells. All column tiles together are a row group.
 //
-// A cluster has all splits of a few column tiles, in a few row groups. Where its blocks need the
-// same stage, each copies a part of it to all of them by multicast.
+// A cluster has all splits of a column tile, in one row group or a few. Those share the weights
+// that are not held: each block copies a part of a stage to all that need it, by multicast.
 #pragma once
 
 #include "device/tile_sizes.h"
@@ -26,9 +26,10 @@ constexpr int kWideBarrierBytes = 512;
 struct WidePlan {
   int units, columns, column_tiles;  // `columns` is the N of a tile of that many units
   int splits, stages;                // a stage is 128 bytes of K
-  // The column tiles and the row groups of a cluster.
-  int operand_sharers, weight_sharers;
-  int held_stages;  // in shared memory; the others are read again for every turn
+  int sharers;                       // the row groups of a cluster
+  int holds_states;                  // the built-in cells keep all their rows' states in registers
+  int sums_copies;                   // one, or one for each GEMM warpgroup
+  int held_stages;                   // in shared memory; the others are read again for every turn
   // A row group takes its rows in `turns` turns, each with one tile for each GEMM warpgroup.
   int rows, gemm_groups, turns, row_groups;
   int cell_groups;
@@ -36,9 +37,7 @@ struct WidePlan {
   int sum_bytes;
 
   constexpr int blocks() const { return column_tiles * splits * row_groups; }
-  constexpr int cluster() const { return splits * operand_sharers * weight_sharers; }
-  // The other blocks that copy into a block's rings.
-  constexpr int peers() const { return operand_sharers - 1 + weight_sharers - 1; }
+  constexpr int cluster() const { return splits * sharers; }
   constexpr int threads() const { return 128 * (1 + gemm_groups + cell_groups); }
   constexpr int turn_rows() const { return gemm_groups * rows; }
   constexpr int all_rows() const { return row_groups * turns * turn_rows(); }
@@ -56,8 +55,8 @@ struct WidePlan {
   constexpr int passes() const { return ceil_div(own_rows(), pass_rows()); }
   constexpr int visits() const { return turns * gemm_groups * passes(); }
 
-  // Shared memory holds the operand's ring, the weights' ring, the held stages, one tile's sums
-  // [split][own row], and the barriers.
+  // Shared memory holds the operand's ring, the weights' ring, the held stages, the sums
+  // [copy][split][own row], and the barriers.
   constexpr int operand_bytes() const { return turn_rows() * kLineBytes; }
   constexpr int weight_bytes() const { return columns * kLineBytes; }
   // Two neighbouring rows lie in different banks.
@@ -65,7 +64,7 @@ struct WidePlan {
   constexpr int weights_start() const { return slots * operand_bytes(); }
   constexpr int held_start() const { return weights_start() + weight_slots() * weight_bytes(); }
   constexpr int sums_start() const { return held_start() + held_stages * weight_bytes(); }
-  constexpr int barriers_start() const { return sums_start() + rows * sums_stride(); }
+  constexpr int barriers_start() const { return sums_start() + sums_copies * rows * sums_stride(); }
   // A wgmma reads 64 rows, however few the last slot has.
   constexpr int shared_bytes() const {
     return std::max(barriers_start() + kWideBarrierBytes, weights_start() + kWideRows * kLineBytes);

@@ -153,11 +153,8 @@ float wide_stage_cycles(const WidePlan& plan, float missed, const Costs::Wide& c
       plan.gemm_groups * plan.columns * cost.column,
       // Shared memory delivers both factors, and takes in what is copied.
       plan.gemm_groups * (cost.least_stage + plan.columns * cost.stage_column),
-      (plan.operand_bytes() + streamed * plan.weight_bytes()) / 1024 * cost.kilobyte,
-      (plan.operand_bytes() / plan.operand_sharers +
-       streamed * plan.weight_bytes() / plan.weight_sharers) /
-          1024 * cost.read_kilobyte,
-      (cost.ring_latency + (plan.peers() > 0) * cost.peer_latency +
+      (plan.operand_bytes() + streamed * plan.weight_bytes() / plan.sharers) / 1024 * cost.kilobyte,
+      (cost.ring_latency + (plan.sharers > 1) * cost.sharer_latency +
        std::sqrt(missed) * cost.dram_latency) /
           (plan.slots - 1) * (plan.slots <= plan.turns * plan.stages),
       (streamed > 0) * cost.streamed_stage,
@@ -169,7 +166,10 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
   const int pass = shape.backward, size = element_bytes(shape.format);
   const float streamed = layers_at_once * plan.streamed_bytes() / 1024.f;
   const float from_dram = std::max(streamed - kKilobytesInL2, 0.f);
-  const float stage = wide_stage_cycles(plan, from_dram / std::max(streamed, 1.f), cost);
+  const int readers = plan.row_groups / plan.sharers;  // of each streamed weight
+  const float missed = from_dram / std::max(streamed, 1.f);
+  const float stage =
+      wide_stage_cycles(plan, missed, cost) * (plan.sharers > 1 ? cost.shared_stage : 1);
   const float own_sums =
       plan.gemm_groups * plan.own_rows() * plan.columns * plan.sum_bytes / 1024.f;
   const float gemm = plan.stages * stage + cost.turn +
@@ -182,20 +182,22 @@ float wide_cycles(const WidePlan& plan, int layers_at_once, const Shape& shape, 
   const float cells = plan.gemm_groups * plan.passes() * visit;
   const float exchange =
       cost.exchange + (plan.splits > 1) * cost.split_exchange +
-      (plan.peers() > 0) * cost.peer_exchange +
       (plan.visits() > 1 ? cost.late_exchange + cells : cost.urgent[pass] * visit);
 
   const float waves = ceil_div(shape.layers(), layers_at_once);
   const float sequences = sequence_kilobytes(shape, all_units(shape)) / waves * sectors;
-  const float copied = plan.turns * (plan.row_groups / plan.weight_sharers * streamed +
-                                     layers_at_once * plan.blocks() / plan.operand_sharers *
-                                         plan.stages * (plan.operand_bytes() / 1024.f));
+  const float states = !plan.holds_states * all_units(shape) / waves * 4 * sizeof(float) / 1024;
+  const float copied =
+      plan.turns * (readers * streamed +
+                    layers_at_once * plan.blocks() * plan.stages * (plan.operand_bytes() / 1024.f));
   const float step = soft_max({
-      exchange + gemm,
-      plan.turns * (gemm + cost.sharing * cells),
+      // No weights come from DRAM during the exchange, as the ring is full.
+      exchange + soft_max({gemm, from_dram * cost.exposed_dram_kilobyte}),
+      plan.turns * (gemm + cost.sharing[plan.gemm_groups > plan.sums_copies] * cells),
       plan.turns * cells,
-      sequences * cost.global_kilobyte + copied * cost.l2_kilobyte +
-          plan.turns * from_dram * cost.dram_kilobyte,
+      sequences * cost.global_kilobyte +
+          copied * (cost.l2_kilobyte + missed * cost.crowded_l2_kilobyte) +
+          plan.turns * from_dram * cost.dram_kilobyte + states * cost.state_kilobyte,
   });
   const float weights = plan.stages * plan.weight_bytes() / 1024.f * cost.weight_kilobyte[pass];
   return waves * (cost.launch + weights + steps * step);

@@ -47,17 +47,21 @@ struct Costs {
   float streamed_dram_kilobyte[2] = {0.200, 0.500};
 
   // The wide kernel: a stage, a tile's way from the GEMM to the cells, its cells, and the exchange.
-  // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block.
+  // `visit` goes by pass, and `sent_kilobyte` by whether it stays in the block. `sharing` is the
+  // cells' share that holds up the GEMM, by whether two warpgroups have one copy of the sums.
   struct Wide {
-    float column = 1.51, least_stage = 132, stage_column = 0.039, kilobyte = 11.0,
-          read_kilobyte = 12.7, peer_latency = 150, peer_exchange = 100, ring_latency = 705,
-          dram_latency = 800;
-    float streamed_stage = 135, dram_kilobyte = 0.416, sent_kilobyte[2] = {72.0, 5.96}, turn = 8.91;
-    float visit[2] = {511, 870}, visit_gate[2] = {97.6, 97.6}, crowded[2] = {1.21, 1.22};
-    float urgent[2] = {1.23, 1.19}, sharing = 0.892, partial_sectors[2] = {1.25, 1.08};
-    float exchange = 2153, split_exchange = 35.4, late_exchange = 1353;
-    float global_kilobyte = 0.772, l2_kilobyte = 0.054;
-    float launch = 8292, weight_kilobyte[2] = {240, 84.6};
+    float column = 1.63, least_stage = 134, stage_column = 0.017, kilobyte = 14.6,
+          sharer_latency = 161, ring_latency = 742, dram_latency = 910;
+    float streamed_stage = 147, dram_kilobyte = 0.219, sent_kilobyte[2] = {69.8, 1.46}, turn = 36.4;
+    float visit[2] = {237, 642}, visit_gate[2] = {192, 167}, crowded[2] = {1.21, 1.20};
+    float urgent[2] = {1.29, 1.47}, sharing[2] = {0.692, 0.850}, partial_sectors[2] = {1.20, 1.03};
+    float exchange = 1479, split_exchange = 121, late_exchange = 1372;
+    float global_kilobyte = 0.720, l2_kilobyte = 0.020;
+    // `crowded_l2_kilobyte` is added where the weights miss L2. `state_kilobyte` is for states that
+    // are not held in registers.
+    float exposed_dram_kilobyte = 0.518, state_kilobyte = 0.378, crowded_l2_kilobyte = 0.125;
+    float shared_stage = 1.05;  // a factor, with multicast
+    float launch = 22860, weight_kilobyte[2] = {198, 54.3};
   } wide;
 
   // The compact kernel
@@ -93,6 +97,9 @@ inline float compact_margin(Format format) { return element_bytes(format) == 4 ?
 
 // The same for a fused plan. Backward, the other kernels' estimates run high where it competes.
 inline float fused_margin(bool backward) { return backward ? 1.1f : 1.f; }
+
+// The same for the streamed kernel beside a wide plan. With many rows, its estimates run low.
+constexpr float kStreamedMargin = 1.3f;
 
 float estimate_cycles(const Plan& plan, const Shape& shape, const Device& device, int steps,
                       const Costs& cost = {});

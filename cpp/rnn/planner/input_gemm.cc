@@ -9,11 +9,12 @@ namespace {
 
 // In cycles: a job's stage, its results, and the launches with their counters.
 constexpr float kStageCycles = 1100, kResultCycles = 1500, kLaunchCycles = 14000;
-// The idle multiprocessors count on only this much of the pass's estimate. Were it too high, the
-// pass would wait for them.
-constexpr float kCaution = 0.95f;
 // A longer panel than this share of the sequence would make the pass wait for its first chunk.
 constexpr int kLeastPanels = 16;
+
+// The idle multiprocessors count on only this share of the pass's estimate. Were it too high, the
+// pass would wait for them, and the fewer they are, the less they can gain to make up for that.
+float caution(float idle_share) { return std::min(0.7f + idle_share, 0.95f); }
 
 // With the panels that need the fewest jobs.
 InputSchedule schedule_for(const Shape& layers, int inputs, int steps) {
@@ -27,8 +28,7 @@ InputSchedule schedule_for(const Shape& layers, int inputs, int steps) {
   return best;
 }
 
-}  // namespace
-
+// How many multiprocessors the GEMM can have beside the pass.
 int blocks_beside(const Plan* pass, const Shape& layers, const Device& device) {
   // A grid's cooperative launch would not start before the GEMM has ended.
   if (!pass || (pass->scope != Scope::kBlock && pass->scope != Scope::kCluster)) return 0;
@@ -36,16 +36,19 @@ int blocks_beside(const Plan* pass, const Shape& layers, const Device& device) {
   return std::max<int64_t>(device.multiprocessors - pass->all_blocks(layers), 0);
 }
 
+}  // namespace
+
 InputPlan plan_inputs(const Shape& layers, int inputs, int steps, const Plan* pass,
                       const Device& device) {
   InputPlan plan{schedule_for(layers, inputs, steps)};
   const InputSchedule& all = plan.schedule;
   const float job_cycles = all.stages() * kStageCycles + kResultCycles;
   plan.idle_blocks = blocks_beside(pass, layers, device);
+  const float step_cycles = plan.idle_blocks ? estimate_step_cycles(*pass, layers, device) : 0;
   const float pass_cycles =
-      plan.idle_blocks ? kCaution * steps * estimate_step_cycles(*pass, layers, device) : 0;
-  // All multiprocessors work until the pass starts. It then finds its first chunk, and the idle
-  // ones can keep ahead of it.
+      caution(float(plan.idle_blocks) / device.multiprocessors) * steps * step_cycles;
+  // All multiprocessors work until the pass starts. By then its first chunk should be on the way,
+  // and the idle ones able to keep ahead of it.
   const float early_jobs = std::max<float>(all.jobs() - plan.idle_blocks * pass_cycles / job_cycles,
                                            all.chunk_panels * all.panel_jobs() / 2);
   const int64_t waves = std::max<int64_t>(std::ceil(early_jobs / device.multiprocessors), 1);

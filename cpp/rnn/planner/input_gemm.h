@@ -17,10 +17,7 @@ struct InputPlan {
   float head_cycles;
 };
 
-// How many multiprocessors the GEMM can have beside a forward pass. The pass may be null.
-int blocks_beside(const Plan* pass, const Shape& layers, const Device& device);
-
-// For one instance, whose x has `inputs` columns.
+// For one instance, whose x has `inputs` columns. `pass` is the plan of the forward pass, or null.
 InputPlan plan_inputs(const Shape& layers, int inputs, int steps, const Plan* pass,
                       const Device& device);
 

@@ -23,7 +23,8 @@ std::vector<Plan> all_plans(const Shape& shape, const Device& device, int64_t wo
   for (PlanLister* list : {compact_plans, persistent_plans, wide_plans, fused_plans})
     std::ranges::copy(list(shape, device, workspace_bytes, overrides), std::back_inserter(plans));
   // The streamed kernel is also the last resort, and then reports what it lacks when it is run.
-  const Plan last = streamed(shape, device);
+  Plan last = streamed(shape, device);
+  if (std::ranges::count(plans, Scope::kWide, &Plan::scope)) last.cycles *= kStreamedMargin;
   const bool fits = shape.units % 8 == 0 && last.workspace_bytes <= workspace_bytes;
   if (overrides.allows_scope(Scope::kStreamed) && (fits || plans.empty())) plans.push_back(last);
   return plans;

@@ -27,7 +27,7 @@ constexpr int padded_units(int units) {
 // cluster.
 struct Overrides {
   std::string scope;
-  int tiles, units_per_thread, stack, splits, operand_sharers, weight_sharers;
+  int tiles, units_per_thread, stack, splits, sharers;
   auto operator<=>(const Overrides&) const = default;
 
   bool allows_scope(Scope other) const { return scope.empty() || scope == kScopeNames[int(other)]; }

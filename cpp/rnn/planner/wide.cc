@@ -7,11 +7,23 @@ namespace seqops::rnn {
 namespace {
 
 constexpr int kMostCluster = 8;
-constexpr std::pair<int, int> kSharers[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {8, 1}};
+constexpr int kMostSharers = 2;
 
 // ptxas wants a wgmma's accumulators to fit the registers that a thread has at launch.
 bool has_registers(const WidePlan& wide) {
   return wide.gemm_registers() <= wide.launch_registers();
+}
+
+// A few spilled registers would cost more than holding the states saves.
+bool has_room_for_states(const WidePlan& wide, const Shape& shape) {
+  const int others = element_bytes(shape.format) == 2 ? 104 : 136;
+  return others + 2 * kUnitsPerThread * wide.visits() <= wide.cell_registers();
+}
+
+// Backward, multicast was measured to gain only where it leaves a single reader for each weight.
+bool can_share(const WidePlan& wide, const Shape& shape) {
+  if (shape.backward && wide.sharers > 1) return wide.row_groups == wide.sharers;
+  return wide.row_groups % wide.sharers == 0;
 }
 
 class WideSearch {
@@ -28,10 +40,8 @@ class WideSearch {
       wide.stages = ceil_div(k_bytes, kLineBytes * wide.splits);
       if (!allows(fixed_.splits, wide.splits)) continue;
       if ((wide.splits - 1) * wide.stages * kLineBytes >= k_bytes) continue;
-      for (const auto& [of_operand, of_weights] : kSharers) {
-        wide.operand_sharers = of_operand, wide.weight_sharers = of_weights;
-        if (wide.cluster() <= kMostCluster && allows(fixed_.operand_sharers, of_operand) &&
-            allows(fixed_.weight_sharers, of_weights))
+      for (wide.sharers = 1; wide.sharers <= kMostSharers; ++wide.sharers) {
+        if (wide.cluster() <= kMostCluster && allows(fixed_.sharers, wide.sharers))
           try_columns(wide);
       }
     }
@@ -44,11 +54,10 @@ class WideSearch {
     const int fewest = round_up(gates * kUnitsPerThread, 16);
     for (int columns = fewest; columns <= kMaxWideColumns; columns += 16) {
       const int most_units = columns / gates / kUnitsPerThread * kUnitsPerThread;
-      wide.column_tiles = round_up(ceil_div(shape_.units, most_units), wide.operand_sharers);
+      wide.column_tiles = ceil_div(shape_.units, most_units);
       wide.units = round_up(ceil_div(shape_.units, wide.column_tiles), kUnitsPerThread);
       wide.columns = round_up(gates * wide.units, 16);
-      const bool needs_all = (wide.column_tiles - 1) * wide.units < shape_.units;
-      if (wide.columns == columns && needs_all) try_row_groups(wide);
+      if (wide.columns == columns) try_row_groups(wide);
     }
   }
 
@@ -72,7 +81,7 @@ class WideSearch {
           wide.cell_groups = 2;
           if (!has_registers(wide)) wide.cell_groups = 1;
           if (has_registers(wide) && wide.turns == turns && allows(fixed_.tiles, turns) &&
-              wide.row_groups % wide.weight_sharers == 0)
+              can_share(wide, shape_))
             try_rings(wide, std::min(groups / wide.row_groups, shape_.layers()));
         }
       }
@@ -81,13 +90,17 @@ class WideSearch {
 
   // A deeper ring hides more of L2's latency, and leaves room for fewer held stages.
   void try_rings(WidePlan wide, int layers_at_once) {
+    wide.holds_states = has_room_for_states(wide, shape_);
+    // With a second copy, neither warpgroup waits for the other's cells. That repays the shared
+    // memory only for 16-bit sums, and where another turn follows.
+    wide.sums_copies = wide.sum_bytes == 2 && wide.turns > 1 ? wide.gemm_groups : 1;
     bool holds_all = false;
     for (wide.slots = std::min(kMaxWideSlots, wide.turns * wide.stages + 1);
          wide.slots >= 2 && !holds_all; --wide.slots) {
       wide.held_stages = std::min(wide.stages, device_.shared_bytes / wide.weight_bytes());
       while (wide.held_stages > 0 && wide.shared_bytes() > device_.shared_bytes) --wide.held_stages;
       holds_all = wide.held_stages == wide.stages;
-      if (!holds_all || wide.weight_sharers == 1) add(wide, layers_at_once);
+      if (!holds_all || wide.sharers == 1) add(wide, layers_at_once);
     }
   }
 
