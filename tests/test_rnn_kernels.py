@@ -48,9 +48,9 @@ WIDE = [
     ("float16", "lstm", 901, 264, 2, 2, 1, 1),
     ("bfloat16", "gru", 1101, 136, 6, 1, 2, 1),
     ("float32", "gru", 150, 1800, 2, 1, 2, 1),
-    ("float16", "gru", 1001, 1000, 2, 2, 1, 2),
-    ("float16", "lstm", 301, 1096, 2, 1, 1, 2),
-    ("float32", "gru", 250, 904, 1, 1, 2, 2),
+    ("float16", "gru", 401, 1000, 2, 2, 1, 2),
+    ("float16", "gru", 101, 1000, 2, 2, 2, 2),
+    ("float32", "gru", 101, 904, 1, 1, 2, 2),
 ]
 
 
@@ -92,6 +92,13 @@ def test_wide_variants(hopper, case, delays):
         assert_equal(infer(), infer())
 
 
+@pytest.mark.gpu
+def test_several_clusters_multicast_the_same_weights(hopper):
+    """Only the forward pass has such plans."""
+    with override(rnn_scope="wide", rnn_sharers=2, rnn_pass="forward", delays=True):
+        check_layer("cuda", "float16", "lstm", 1001, 5, 904)
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_wide_variants_keep_their_data_in_every_way(backward):
     streams, states, copies = set(), set(), set()
@@ -103,6 +110,7 @@ def test_wide_variants_keep_their_data_in_every_way(backward):
         copies.add(found["sums_copies"])
     assert streams == states == {False, True}
     assert copies == ({1, 2} if backward else {1})
+    assert plan("h100", 904, 1001, scope="wide", sharers=2)["groups_per_layer"] > 2
 
 
 def plan(card, hidden, batch=16, backward=False, cell="lstm", format=0, **fixed):

@@ -169,12 +169,17 @@ void streamed_layers(Format format, Stream& stream) {
 }
 
 void wide_layers(Format format, Stream& stream) {
+  // With little shared memory, a small layer streams its weights, and so can multicast them.
+  Device small = stream.device();
+  small.shared_bytes = 40 * 1024;
   for (const bool backward : {false, true}) {
     Kinds covered;
-    for (const auto& [cell, rows, units] :
-         {std::tuple{"lstm", 11, 136}, {"gru", 131, 200}, {"rnn", 3, 2056}, {"lstm", 75, 1000}}) {
+    for (const auto& [cell, rows, units, device] : {std::tuple{"lstm", 11, 136, stream.device()},
+                                                    {"gru", 131, 200, stream.device()},
+                                                    {"rnn", 3, 2056, stream.device()},
+                                                    {"lstm", 13, 264, small}}) {
       const Layer layer{cell, format, backward, rows, 1, units};
-      std::vector<Plan> plans = wide_plans(layer.shape(), stream.device(), int64_t(1) << 30, {});
+      std::vector<Plan> plans = wide_plans(layer.shape(), device, int64_t(1) << 30, {});
       std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.wide.blocks(); });
       for (const Plan& plan : plans) {
         const WidePlan& wide = plan.wide;
