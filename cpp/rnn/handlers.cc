@@ -47,7 +47,7 @@ void forward(const Call& call, In<AnyFloat> inputs, In<AnyFloat> weights, In<flo
   if (!w_ih) {
     p.gates_in = inputs.data();
   } else if (factors.inputs) {
-    factors.x = inputs.data(), factors.w_ih = w_ih->data(),
+    factors.x = inputs.data(), factors.w_ih = w_ih->data();
     p.gates_in = factors.gates = gates.data();
     if (!p.h_prev) p.gates_out = nullptr;
   } else {
