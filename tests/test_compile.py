@@ -64,7 +64,9 @@ def every_kind(card):
         beam_search(),
         dropout(),
     ]
-    return sorted(set().union(*(kernels_of(*problem, card=card) for problem in problems)))
+    # In 16 bits, Hopper's planner nearly always prefers the wide kernel to this one.
+    streamed = kernels_of(*recurrent("rnn", 256, 1024), card=card, rnn_scope="streamed")
+    return sorted(streamed.union(*(kernels_of(*problem, card=card) for problem in problems)))
 
 
 def test_the_problems_reach_every_kernel_and_scope():
