@@ -53,11 +53,15 @@ struct ClusterExchange {
 
     __device__ void send(float (&h)[kPlan.units_per_thread], int, bool wanted) {
       const auto packet = pool(as_operand<typename Group::Math>(h));
+      // ptxas turns any test around an st.async into a branch. So one test covers all receivers but
+      // the last, which some lanes may lack.
+      if (wanted && receivers_ > 0) {
 #pragma unroll
-      for (int i = 0; i < kPlan.blocks; i += kLanes) {
-        if (!wanted || i >= receivers_) break;
-        const int rank = receiver_ ^ i;
-        ptx::st_async(ptx::mapa(to_, rank), packet.words, ptx::mapa(barrier_, rank));
+        for (int i = 0; i < kPlan.blocks; i += kLanes) {
+          const int rank = receiver_ ^ i;
+          if (i == 0 || i + kLanes <= kPlan.blocks || i < receivers_)
+            ptx::st_async(ptx::mapa(to_, rank), packet.words, ptx::mapa(barrier_, rank));
+        }
       }
       // From the round's number, the compiler would work out these addresses only once h is ready.
       to_ = both_ - to_, barrier_ ^= barrier(0, 1);

@@ -99,6 +99,11 @@ class GemmWarp {
     for (GemmTurn turn; steps > turn.round; turn = turn.next()) {
       const uint32_t operand = ptx::settled(receiver_.address(turn));
       const uint32_t buffer = ptx::settled(sender_.buffer(turn));
+      // ptxas would work these out after the barrier, where a lone tile has to wait for them.
+      if (kBackward && kPlan.scope == Scope::kCluster && kPlan.tiles == 1) {
+        const float addresses[] = {__uint_as_float(operand), __uint_as_float(buffer)};
+        ptx::finish_before_barrier(addresses, group_.problem.steps >> 31);
+      }
       receiver_.wait(turn);
 #pragma unroll
       for (int pass = 0; pass < kPlan.passes; ++pass) {
